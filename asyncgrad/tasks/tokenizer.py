@@ -1,0 +1,254 @@
+"""Text to token ids and back, as transformers' AutoTokenizer does it. Only this file imports tokenizers."""
+
+import os
+import re
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import tokenizers
+from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
+
+from asyncgrad.checkpoint.config import check_file
+from asyncgrad.checkpoint.source import Checkpoint
+from asyncgrad.checkpoint.vocabulary import TokenizerSettings
+from asyncgrad.errors import AsyncgradError, CheckpointError, InputError, InputTypeError
+
+MAX_TEXT_LENGTH = 4_000_000  # Characters: about a million tokens of English.
+
+QWEN_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}"
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+# Byte-level vocabularies write a printable byte as itself, and the others in order from U+0100.
+_UNPRINTABLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
+BYTE_OF_CHARACTER = {0x100 + place: byte for place, byte in enumerate(_UNPRINTABLE)}
+
+
+def check_text(text: object, what: str = "text") -> str:
+    """Return `text` if it can be tokenised. `what` names it in the error."""
+    if not isinstance(text, str):
+        raise InputTypeError(f"{what} must be a str, not {type(text).__name__}")
+    if len(text) > MAX_TEXT_LENGTH:
+        raise InputError(
+            f"{what} has {len(text):,} characters but the limit is {MAX_TEXT_LENGTH:,}; split it"
+        )
+    if not text.isascii():
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise InputError(
+                f"{what} has a lone surrogate at character {error.start}, so it is not valid Unicode; "
+                "decode its source with the right encoding"
+            ) from None
+    return text
+
+
+class Encoded(NamedTuple):
+    ids: list[int]
+    type_ids: list[int]
+    truncated: bool
+
+
+class Tokenizer:
+    """Any number of threads may share one. Texts must have passed `check_text`."""
+
+    check_text = staticmethod(check_text)
+
+    def __init__(self, backend: Any, settings: TokenizerSettings) -> None:
+        self._backend = backend
+        preset = backend.truncation["direction"] if backend.truncation else "right"
+        self._cut_left = settings.config.get("truncation_side", preset) == "left"
+        backend.no_truncation()
+        backend.no_padding()
+        self._added = backend.get_added_tokens_decoder()
+        self._bytes: dict[int, bytes] = {}
+        self.named_tokens = settings.named_tokens  # Such as {"bos_token": "<s>"}.
+        self.added_tokens: dict[str, bool] = {t.content: t.special for t in self._added.values()}  # Special?
+
+    @classmethod
+    def load(cls, checkpoint: Checkpoint, *, lowercase: bool = False) -> "Tokenizer":
+        """`lowercase` is the do_lower_case of the sentence settings."""
+        settings = TokenizerSettings.read(checkpoint)
+        try:
+            return cls(_build(checkpoint.folder, settings, lowercase), settings)
+        except AsyncgradError:
+            raise
+        except Exception as error:  # tokenizers raises nothing more specific.
+            raise CheckpointError(
+                f"the tokenizer files in {checkpoint.folder} are broken ({error}); download them again"
+            ) from error
+
+    def encode_batch(
+        self, texts: Sequence[str | tuple[str, str]], *, max_length: int | None = None
+    ) -> list[Encoded]:
+        """Encode texts or pairs with their special tokens, each cut to at most `max_length` tokens."""
+        results = []
+        for encoding in self._backend.encode_batch_fast(list(texts)):
+            if max_length is None or len(encoding) <= max_length:
+                results.append(Encoded(encoding.ids, encoding.type_ids, False))
+            else:
+                results.append(self._cut(encoding, max_length))
+        return results
+
+    def encode(self, text: str, *, special_tokens: bool = True) -> list[int]:
+        # Unlike encode(), the batch call releases the GIL.
+        ids: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=special_tokens)[0].ids
+        return ids
+
+    def decode(self, ids: Sequence[int], *, special_tokens: bool = False) -> str:
+        return str(self._backend.decode(list(ids), skip_special_tokens=not special_tokens))
+
+    def token_id(self, token: str) -> int | None:
+        token_id: int | None = self._backend.token_to_id(token)
+        return token_id
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """The UTF-8 that a token adds after other text. It may be part of a character."""
+        if token_id not in self._bytes:
+            # Decoders treat the first token differently, so measure a second one.
+            text = self.decode([token_id, token_id])[len(self.decode([token_id])) :]
+            token = self._backend.id_to_token(token_id)
+            if "\ufffd" not in text or "\ufffd" in token:
+                self._bytes[token_id] = text.encode()
+            elif fallback := re.fullmatch(r"<0x([0-9A-Fa-f]{2})>", token):
+                self._bytes[token_id] = bytes.fromhex(fallback[1])
+            else:
+                self._bytes[token_id] = token.translate(BYTE_OF_CHARACTER).encode("latin-1")
+        return self._bytes[token_id]
+
+    def _cut(self, encoding: Any, max_length: int) -> Encoded:
+        # The library's own truncation is state shared by all threads, and does not say whether it cut.
+        ids, type_ids, owners = encoding.ids, encoding.type_ids, encoding.sequence_ids
+        lengths = owners.count(0), owners.count(1)
+        room = max_length - (len(ids) - sum(lengths))
+        if room < 0:
+            raise InputError(f"max_length={max_length} leaves no room for the special tokens; raise it")
+        # The shorter text gets up to half of the room, and the longer one the rest.
+        shorter = min(*lengths, room // 2)
+        kept = (room - shorter, shorter) if lengths[0] > lengths[1] else (shorter, room - shorter)
+        for owner in (1, 0):
+            if excess := lengths[owner] - kept[owner]:
+                start = owners.index(owner) + (0 if self._cut_left else kept[owner])
+                del ids[start : start + excess], type_ids[start : start + excess]
+        return Encoded(ids, type_ids, True)
+
+
+class GuardedEncoder:
+    """Encodes text in which the `controls` are ordinary characters, and secret aliases stand for them."""
+
+    def __init__(self, tokenizer: Tokenizer, controls: Collection[str]) -> None:
+        source, secret = tokenizer._backend, os.urandom(16).hex()
+        self.aliases = {token: f"<{secret}{number}>" for number, token in enumerate(controls)}
+        self._backend = tokenizers.Tokenizer(source.model)  # This shares the vocabulary.
+        self._backend.normalizer, self._backend.pre_tokenizer = source.normalizer, source.pre_tokenizer
+        added = {
+            token_id: {**token.__getstate__(), "content": self.aliases.get(token.content, token.content)}
+            for token_id, token in tokenizer._added.items()
+        }
+        self._backend.add_tokens([tokenizers.AddedToken(**token) for token in added.values()])
+        # A model whose own vocabulary has a control token could still reach it, so spell that out.
+        self._real_ids = {
+            source.model.token_to_id(token): [piece.id for c in token for piece in source.model.tokenize(c)]
+            for token in controls
+            if source.model.token_to_id(token) is not None
+            and token != tokenizer.named_tokens.get("unk_token")
+        }
+        self._real_ids |= {self._backend.token_to_id(t["content"]): [real] for real, t in added.items()}
+
+    def encode(self, text: str) -> list[int]:
+        ids = self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        return [real for token_id in ids for real in self._real_ids.get(token_id, (token_id,))]
+
+
+def _build(folder: Path, settings: TokenizerSettings, lowercase: bool) -> Any:
+    backend = _read_vocabulary(folder, settings)
+    _set_splitting(backend, settings)
+    if lowercase:
+        steps = [normalizers.Lowercase(), backend.normalizer]
+        backend.normalizer = normalizers.Sequence([step for step in steps if step is not None])
+    known = {token.content for token in backend.get_added_tokens_decoder().values()}
+    added = settings.added_tokens + [t for t in settings.special_tokens if t["content"] not in known]
+    backend.add_tokens([tokenizers.AddedToken(**token) for token in added])
+    backend.encode_special_tokens = settings.config.get("split_special_tokens", False)
+    _set_framing(backend, settings, from_json=(folder / "tokenizer.json").exists())
+    return backend
+
+
+def _read_vocabulary(folder: Path, settings: TokenizerSettings) -> Any:
+    def file(name: str) -> str:
+        return str(check_file(folder / name))
+
+    if (folder / "tokenizer.json").exists():
+        return tokenizers.Tokenizer.from_file(file("tokenizer.json"))
+    if settings.family in ("Bert", "MPNet") and (folder / "vocab.txt").exists():
+        unknown = settings.named_tokens["unk_token"]
+        return tokenizers.Tokenizer(models.WordPiece.from_file(file("vocab.txt"), unk_token=unknown))
+    if settings.family in ("GPT2", "Roberta", "Qwen2") and (folder / "vocab.json").exists():
+        return tokenizers.Tokenizer(models.BPE.from_file(file("vocab.json"), file("merges.txt")))
+    raise CheckpointError(
+        f"{folder} has no tokenizer.json; write one with AutoTokenizer's save_pretrained() in transformers"
+    )
+
+
+def _set_splitting(backend: Any, settings: TokenizerSettings) -> None:
+    """For the families that it knows, transformers builds these steps anew and ignores tokenizer.json's."""
+    config, family = settings.config, settings.family
+    prefix_space = config.get("add_prefix_space", family in ("XLMRoberta", "Llama"))
+    if family in ("Bert", "MPNet"):
+        backend.normalizer = normalizers.BertNormalizer(
+            handle_chinese_chars=config.get("tokenize_chinese_chars", True),
+            strip_accents=config.get("strip_accents"),
+            lowercase=config.get("do_lower_case", True),
+        )
+        backend.pre_tokenizer, backend.decoder = pre_tokenizers.BertPreTokenizer(), decoders.WordPiece()
+    elif family in ("GPT2", "Roberta"):
+        backend.normalizer, backend.decoder = None, decoders.ByteLevel()
+        backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=prefix_space)
+    elif family == "Qwen2":
+        backend.normalizer, backend.decoder = normalizers.NFC(), decoders.ByteLevel()
+        words = pre_tokenizers.Split(tokenizers.Regex(QWEN_WORDS), behavior="isolated")
+        to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=prefix_space, use_regex=False)
+        backend.pre_tokenizer = pre_tokenizers.Sequence([words, to_bytes])
+    elif family == "XLMRoberta":
+        scheme = "always" if prefix_space else "never"
+        steps = (
+            backend.normalizer
+            if isinstance(backend.normalizer, normalizers.Sequence)
+            else [backend.normalizer]
+        )
+        backend.normalizer = next((step for step in steps if isinstance(step, normalizers.Precompiled)), None)
+        marks = pre_tokenizers.Metaspace(prepend_scheme=scheme)
+        backend.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.WhitespaceSplit(), marks])
+        backend.decoder = decoders.Metaspace(prepend_scheme=scheme)
+    elif family == "Llama" and "ByteLevel" not in f"{backend.pre_tokenizer} {backend.decoder}":
+        scheme = ("always" if config.get("legacy") else "first") if prefix_space else "never"
+        backend.normalizer = None
+        backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+        joins = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+        backend.decoder = decoders.Sequence([*joins, decoders.Strip(" ", left=int(prefix_space))])
+
+
+def _set_framing(backend: Any, settings: TokenizerSettings, from_json: bool) -> None:
+    """Choose the special tokens that go around a text or a pair."""
+    named = settings.named_tokens
+
+    def token(name: str) -> tuple[str, int]:
+        return named[name], backend.token_to_id(named[name])
+
+    if settings.family == "Bert":
+        backend.post_processor = processors.BertProcessing(token("sep_token"), token("cls_token"))
+    elif settings.family in ("MPNet", "Roberta"):
+        backend.post_processor = processors.RobertaProcessing(token("sep_token"), token("cls_token"))
+    elif settings.family == "XLMRoberta":
+        backend.post_processor = processors.RobertaProcessing(token("eos_token"), token("bos_token"))
+    elif backend.post_processor is None:
+        before, after = (
+            [token(name)] if not from_json and settings.config.get(f"add_{name}") and name in named else []
+            for name in ("bos_token", "eos_token")
+        )
+        first, second = (
+            [f"{piece}:{type_id}" for piece in (*dict(before), text, *dict(after))]
+            for type_id, text in enumerate(("$A", "$B"))
+        )
+        backend.post_processor = processors.TemplateProcessing(first, first + second, before + after)
