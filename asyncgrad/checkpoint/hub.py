@@ -80,7 +80,7 @@ class HubModel:
             try:
                 files = read_json(self.root / place / f"{commit}.json")["files"]
                 return {name: file["size"] for name, file in files.items()}
-            except (CheckpointError, KeyError):
+            except (CheckpointError, KeyError, TypeError, AttributeError):  # Absent or damaged.
                 continue
         return None
 
@@ -102,12 +102,13 @@ class HubModel:
         return folder
 
     def _ask_hub(self) -> tuple[str, Listing]:
-        from huggingface_hub import HfApi, RepoFile
+        from huggingface_hub import HfApi, RepoFile, constants, get_hf_file_metadata, hf_hub_url
 
         try:
-            api = HfApi()
-            commit = str(api.model_info(self.name, revision=self.revision).sha)
-            entries = api.list_repo_tree(self.name, revision=commit, recursive=True)
+            # Take the commit from a file, as transformers does: a mirror's API may name one that it lacks.
+            url = hf_hub_url(self.name, "config.json", revision=self.revision)
+            commit = str(get_hf_file_metadata(url, timeout=constants.HF_HUB_ETAG_TIMEOUT).commit_hash)
+            entries = HfApi().list_repo_tree(self.name, revision=commit, recursive=True)
             return commit, {entry.path: entry.size for entry in entries if isinstance(entry, RepoFile)}
         except Exception as error:  # The HTTP library, and so its errors, differ between hub versions.
             raise self._explain(error) from error
@@ -129,6 +130,8 @@ class HubModel:
             why = f"it has no revision {self.revision!r}; name one of its branches, tags or commits"
         elif isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
             why = "there is no such folder or Hub model; check the name, or set HF_TOKEN if it is private"
+        elif isinstance(error, errors.RemoteEntryNotFoundError) and "/config.json" in str(error):
+            why = "it has no config.json; name a model saved in the transformers format"
         elif isinstance(error, errors.OfflineModeIsEnabled):
             why = "it is not in the cache and HF_HUB_OFFLINE is set; unset that, or pass a folder"
         else:

@@ -1,9 +1,9 @@
 """Turn generated tokens into text that is safe to show as it arrives."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
-from asyncgrad.errors import InputError
+from asyncgrad.errors import InputError, InputTypeError
 from asyncgrad.tasks.tokenizer import Tokenizer, check_text
 
 
@@ -12,6 +12,8 @@ class Detokenizer:
 
     def __init__(self, tokenizer: Tokenizer, prompt_ids: Sequence[int], stop: Sequence[str] = ()) -> None:
         self._tokenizer = tokenizer
+        if not isinstance(stop, Iterable):
+            raise InputTypeError(f"stop must be a str or a list of them, not {type(stop).__name__}")
         self._stops = [
             check_text(text, "a stop string") for text in ([stop] if isinstance(stop, str) else stop)
         ]

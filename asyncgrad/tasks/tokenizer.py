@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
-from asyncgrad.checkpoint.config import check_file
+from asyncgrad.checkpoint.config import read_json, read_text
 from asyncgrad.checkpoint.source import Checkpoint
 from asyncgrad.checkpoint.vocabulary import TokenizerSettings
 from asyncgrad.errors import AsyncgradError, CheckpointError, InputError, InputTypeError
@@ -69,8 +69,8 @@ class Tokenizer:
     @classmethod
     def load(cls, checkpoint: Checkpoint, *, lowercase: bool = False) -> "Tokenizer":
         """`lowercase` is the do_lower_case of the sentence settings."""
-        settings = TokenizerSettings.read(checkpoint)
         try:
+            settings = TokenizerSettings.read(checkpoint)
             return cls(_build(checkpoint.folder, settings, lowercase), settings)
         except AsyncgradError:
             raise
@@ -176,16 +176,19 @@ def _build(folder: Path, settings: TokenizerSettings, lowercase: bool) -> Any:
 
 
 def _read_vocabulary(folder: Path, settings: TokenizerSettings) -> Any:
-    def file(name: str) -> str:
-        return str(check_file(folder / name))
+    # The library's own file readers refuse a byte-order mark, or take it for part of a token.
+    def lines(name: str) -> list[str]:
+        return read_text(folder / name).removesuffix("\n").split("\n")
 
     if (folder / "tokenizer.json").exists():
-        return tokenizers.Tokenizer.from_file(file("tokenizer.json"))
+        return tokenizers.Tokenizer.from_str(read_text(folder / "tokenizer.json"))
     if settings.family in ("Bert", "MPNet") and (folder / "vocab.txt").exists():
-        unknown = settings.named_tokens["unk_token"]
-        return tokenizers.Tokenizer(models.WordPiece.from_file(file("vocab.txt"), unk_token=unknown))
+        ids = {token: token_id for token_id, token in enumerate(lines("vocab.txt"))}
+        return tokenizers.Tokenizer(models.WordPiece(ids, unk_token=settings.named_tokens["unk_token"]))
     if settings.family in ("GPT2", "Roberta", "Qwen2") and (folder / "vocab.json").exists():
-        return tokenizers.Tokenizer(models.BPE.from_file(file("vocab.json"), file("merges.txt")))
+        rules = [line.partition(" ") for line in lines("merges.txt") if not line.startswith("#version")]
+        merges = [(left, right) for left, _, right in rules if left]
+        return tokenizers.Tokenizer(models.BPE(read_json(folder / "vocab.json"), merges))
     raise CheckpointError(
         f"{folder} has no tokenizer.json; write one with AutoTokenizer's save_pretrained() in transformers"
     )
@@ -212,11 +215,8 @@ def _set_splitting(backend: Any, settings: TokenizerSettings) -> None:
         backend.pre_tokenizer = pre_tokenizers.Sequence([words, to_bytes])
     elif family == "XLMRoberta":
         scheme = "always" if prefix_space else "never"
-        steps = (
-            backend.normalizer
-            if isinstance(backend.normalizer, normalizers.Sequence)
-            else [backend.normalizer]
-        )
+        given = backend.normalizer
+        steps: Any = given if isinstance(given, normalizers.Sequence) else [given]
         backend.normalizer = next((step for step in steps if isinstance(step, normalizers.Precompiled)), None)
         marks = pre_tokenizers.Metaspace(prepend_scheme=scheme)
         backend.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.WhitespaceSplit(), marks])
