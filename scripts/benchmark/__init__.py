@@ -1,0 +1,1 @@
+"""The parts of scripts/bench.py. Child processes import this package, so it imports nothing itself."""

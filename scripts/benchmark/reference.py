@@ -1,0 +1,98 @@
+"""transformers, as the source of right answers (f32, no TF32) and as a rival."""
+
+import functools
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+
+from .checkpoints import DEVICE
+from .inputs import Array
+from .timing import Check
+
+torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
+torch.set_grad_enabled(False)
+transformers.logging.set_verbosity_error()
+transformers.logging.disable_progress_bar()
+
+# By the dtype under test: the error allowed in unit vectors and in logits, as a share of the largest...
+ERROR = {None: 1e-4, "float16": 2e-2}
+# ...and how far below the best logit a greedy token may lie, in units of the logits' spread.
+# A token picked at random lies about 4 below.
+SHORTFALL = {None: 1e-3, "float16": 0.1, "int4": 2.5}
+
+
+@functools.cache
+def model(folder: Path, device: str = DEVICE, dtype: str = "float32") -> Any:
+    architecture = json.loads((folder / "config.json").read_text())["architectures"][0]
+    return getattr(transformers, architecture).from_pretrained(folder, dtype=dtype).to(device).eval()
+
+
+@functools.cache
+def tokenizer(folder: Path) -> Any:
+    return transformers.AutoTokenizer.from_pretrained(folder)
+
+
+def embed(net: Any, ids: list[list[int]]) -> Array:
+    """Mean-pooled unit vectors."""
+    longest = max(map(len, ids))
+    padded = torch.from_numpy(np.array([row + [0] * (longest - len(row)) for row in ids])).to(net.device)
+    mask = padded != 0
+    hidden = net(padded, attention_mask=mask).last_hidden_state.float()
+    return np.asarray(torch.nn.functional.normalize((hidden * mask[..., None]).sum(1)).cpu())
+
+
+def classify(net: Any, images: Array) -> Array:
+    return np.asarray(net(torch.from_numpy(images).to(net.device).to(net.dtype)).logits.float().cpu())
+
+
+def generate(net: Any, prompt: list[int], count: int) -> list[int]:
+    """Greedy tokens from a bare loop, which is faster than transformers' own generate()."""
+    ids, cache, tokens = torch.tensor([prompt], device=net.device), None, []
+    for _ in range(count):
+        output = net(ids, past_key_values=cache, use_cache=True, logits_to_keep=1)
+        ids, cache = output.logits.argmax(-1), output.past_key_values
+        tokens.append(int(ids))
+    return tokens
+
+
+def transcribe(net: Any, folder: Path, audio: Array) -> str:
+    extractor = transformers.WhisperFeatureExtractor.from_pretrained(folder)
+    features = extractor(audio, sampling_rate=16_000, return_tensors="pt").input_features
+    tokens = net.generate(features.to(net.device, net.dtype), language="en", return_timestamps=True)
+    return str(tokenizer(folder).decode(tokens[0], skip_special_tokens=True))
+
+
+def check_close(actual: Array, expected: Array, dtype: str | None, scale: float = 1) -> Check:
+    if actual.shape != expected.shape:
+        return Check(False, f"shape {actual.shape}, not {expected.shape}")
+    error = float(np.abs(actual - expected).max() / scale)
+    return Check(error <= ERROR[dtype], f"error {error:.0e}")
+
+
+def shortfalls(folder: Path, prompt: list[int], tokens: list[int]) -> tuple[Any, Any]:
+    """The logits before each token, and how far the token's lies below the best.
+
+    The reference reads the tokens under test, so one near tie does not spoil all that follows it.
+    """
+    ids = torch.tensor([prompt + tokens], device=DEVICE)
+    logits = model(folder)(ids[:, :-1], logits_to_keep=len(tokens), use_cache=False).logits[0]
+    return logits, logits.amax(-1) - logits.gather(1, ids[0, len(prompt) :, None])[:, 0]
+
+
+def check_greedy(folder: Path, prompt: list[int], tokens: list[int], dtype: str | None) -> Check:
+    logits, behind = shortfalls(folder, prompt, tokens)
+    passed = bool((behind / logits.std(-1)).max() <= SHORTFALL[dtype])
+    return Check(passed, f"{int((behind == 0).sum())}/{len(tokens)} tokens equal")
+
+
+def check_nucleus(
+    folder: Path, prompt: list[int], tokens: list[int], temperature: float, top_p: float
+) -> Check:
+    logits, behind = shortfalls(folder, prompt, tokens)
+    likelier = logits.amax(-1, keepdim=True) - logits < behind[:, None]
+    inside = int((((logits / temperature).softmax(-1) * likelier).sum(-1) <= top_p + 1e-3).sum())
+    return Check(inside == len(tokens) and bool(behind.any()), f"{inside}/{len(tokens)} tokens within top-p")
