@@ -1,0 +1,219 @@
+"""Devices by name. A backend is imported only when a device of its kind opens."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import re
+import threading
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from typing import Any, ClassVar, Self, TypeAlias, TypeVar
+
+from asyncgrad.errors import ClosedError, DeviceError, InputError, InputTypeError, UsageError
+from asyncgrad.runtime.allocator import Memory
+from asyncgrad.runtime.backend import Backend, DeviceInfo
+from asyncgrad.runtime.compiler import ignore_outcome
+from asyncgrad.runtime.profile import Profile
+from asyncgrad.runtime.worker import Worker
+
+T = TypeVar("T")
+
+NAMES = re.compile(r"auto|cpu|(gpu|webgpu)(:\d{1,3})?")
+NO_GPU = (
+    "install your GPU's Vulkan driver on Linux (in a container, also pass the GPU in), "
+    "or update its driver on Windows; or use device='cpu'"
+)
+
+logger = logging.getLogger("asyncgrad")
+
+
+class Device:
+    """Somewhere that tensors live and kernels run. Any task, thread or event loop may use or close it."""
+
+    _shared: ClassVar[dict[str, "Device"]] = {}
+    _shared_lock: ClassVar[threading.Lock] = threading.Lock()
+
+    def __init__(self, name: str, **options: Any) -> None:
+        """Use `Device.open`, or pass a name wherever a device is asked for."""
+        self.name = name
+        self.host_shortcut = True  # Whether tiny expressions of host data are computed on the host.
+        self.worker = Worker(f"asyncgrad {name}")
+        self._options = options
+        self._opening: asyncio.Task[Backend] | None = None
+        self._backend: Backend | None = None
+        self._closed = False
+
+    @classmethod
+    async def open(
+        cls, name: str = "auto", *, memory_limit: int | None = None, limits: Mapping[str, int] | None = None
+    ) -> Self:
+        """A device of its own, not the one that the name shares.
+
+        `limits` asks WebGPU for those limits instead of the adapter's best, and for no optional feature.
+        """
+        if memory_limit is not None and (type(memory_limit) is not int or memory_limit < 1):
+            raise InputError(f"memory_limit must be a positive number of bytes, not {memory_limit!r}")
+        device = cls(_checked_name(name), memory_limit=memory_limit, limits=limits)
+        await device.synchronize()
+        return device
+
+    @classmethod
+    def get(cls, device: "Device | str" = "auto") -> "Device":
+        """The device that the process shares under a name. It opens at its first use."""
+        if isinstance(device, Device):
+            return device
+        name = _checked_name(device)
+        with cls._shared_lock:
+            shared = cls._shared.get(name)
+            if shared is None or shared._closed or (shared._backend and shared._backend.error):
+                shared = cls._shared[name] = cls(name)
+            return shared
+
+    @staticmethod
+    async def available() -> list[tuple[str, DeviceInfo]]:
+        """The name and description of each device on this machine, best first."""
+        import anyio
+
+        from asyncgrad.backends.cpu.backend import INFO
+        from asyncgrad.backends.webgpu.adapters import describe, find_adapters
+
+        found = [describe(adapter) for adapter in await anyio.to_thread.run_sync(find_adapters)]
+        named = [
+            (f"{'webgpu' if info.software else 'gpu'}:{place}", info) for place, info in enumerate(found)
+        ]
+        return sorted([*named, ("cpu", INFO)], key=lambda entry: entry[1].software)
+
+    @property
+    def backend(self) -> Backend:
+        if self._backend is None:
+            raise UsageError(f"device {self.name!r} is not open yet; first await its synchronize()")
+        return self._backend
+
+    @property
+    def info(self) -> DeviceInfo:
+        return self.backend.info
+
+    def memory(self) -> Memory:
+        return self._backend.allocator.memory() if self._backend else Memory(0, 0, 0, 0)
+
+    def open_soon(self) -> None:
+        """Start opening, which takes a driver a good part of a second, while the caller does other things."""
+        self.worker.post(self._open)
+
+    async def run(self, work: Callable[[Backend], Awaitable[T]]) -> T:
+        """Await `work` on the device's thread, which is the only place where its backend may be used."""
+
+        async def run() -> T:
+            if self._closed:
+                raise ClosedError(f"device {self.name!r} is closed; open another")
+            backend = self._backend or await asyncio.shield(self._open())
+            backend.check()
+            return await work(backend)
+
+        return await self.worker.call(run)
+
+    async def synchronize(self) -> None:
+        """Wait for all the work given so far. Raises if the device has failed."""
+        await self.run(lambda backend: backend.synchronize())
+
+    async def free_cache(self) -> None:
+        """Give idle buffers back to the system."""
+
+        async def free(backend: Backend) -> None:
+            backend.allocator.free_cache()
+
+        await self.run(free)
+
+    @contextlib.asynccontextmanager
+    async def profile(self) -> AsyncIterator[Profile]:
+        """Time every kernel and copy on this device, whoever asks for it. This slows small kernels down."""
+        profile = Profile()
+
+        async def start(backend: Backend) -> None:
+            if backend.profile:
+                raise UsageError("this device is already being profiled")
+            backend.profile = profile
+
+        def stop() -> None:
+            if self._backend and self._backend.profile is profile:
+                self._backend.profile = None
+
+        try:
+            await self.run(start)
+            yield profile
+            await self.synchronize()
+        finally:
+            self.worker.post(stop)
+
+    async def aclose(self) -> None:
+        """Calls in flight, and any later use of its tensors and models, raise ClosedError."""
+        self._closed = True
+
+        async def close() -> None:
+            if self._opening:
+                await asyncio.wait([self._opening])
+            if self._backend:
+                self._backend.fail(ClosedError(f"device {self.name!r} is closed; open another"))
+                self._backend.allocator.free_cache()
+
+        await self.worker.call(close)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
+
+    def __repr__(self) -> str:
+        return f"<Device {self.name}{f': {self._backend.info.name}' if self._backend else ''}>"
+
+    def _open(self) -> "asyncio.Task[Backend]":
+        if self._opening is None or (self._opening.done() and not self._backend):
+            self._opening = asyncio.create_task(self._connect())
+            self._opening.add_done_callback(ignore_outcome)
+        return self._opening
+
+    async def _connect(self) -> Backend:
+        self._backend = await _open_backend(self.name, **self._options)
+        return self._backend
+
+
+DeviceLike: TypeAlias = Device | str
+
+
+def _checked_name(name: object) -> str:
+    if not isinstance(name, str):
+        raise InputTypeError(f"a device is a name or a Device, not {type(name).__name__}")
+    origin = ""
+    if name == "auto" and (override := os.environ.get("ASYNCGRAD_DEVICE")):
+        name, origin = override, " (from ASYNCGRAD_DEVICE)"
+    if not NAMES.fullmatch(name):
+        raise InputError(
+            f"there is no device {name!r}{origin}; use 'auto', 'gpu', 'gpu:1', 'webgpu' or 'cpu'"
+        )
+    return name.removesuffix(":0")
+
+
+async def _open_backend(
+    name: str, memory_limit: int | None = None, limits: Mapping[str, int] | None = None
+) -> Backend:
+    kind, _, number = name.partition(":")
+    if kind != "cpu":
+        from asyncgrad.backends.webgpu.adapters import describe, find_adapters, request_device
+        from asyncgrad.backends.webgpu.backend import WebGPUBackend
+
+        adapters = await asyncio.to_thread(find_adapters)
+        adapters = [adapter for adapter in adapters if kind == "webgpu" or not describe(adapter).software]
+        if int(number or 0) < len(adapters):
+            device = await asyncio.to_thread(request_device, adapters[int(number or 0)], limits)
+            return WebGPUBackend(device, memory_limit)
+        if adapters:
+            raise DeviceError(
+                f"there is no device {name!r}, only {len(adapters)}; `asyncgrad devices` lists them"
+            )
+        if kind != "auto":
+            raise DeviceError(f"no {'GPU' if kind == 'gpu' else 'WebGPU adapter'} was found; {NO_GPU}")
+        logger.warning("asyncgrad found no GPU, so it runs on the cpu; pass device='cpu' to skip the search")
+    from asyncgrad.backends.cpu.backend import CPUBackend
+
+    return CPUBackend(memory_limit)

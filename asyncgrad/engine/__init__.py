@@ -1,0 +1,1 @@
+"""From a graph to work on a device: fusion, scheduling, running and replay."""

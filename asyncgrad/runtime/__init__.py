@@ -1,0 +1,1 @@
+"""What a backend implements, and the thread that it runs on."""

@@ -1,0 +1,141 @@
+"""A device's thread, and how callers on any event loop talk to it.
+
+The thread runs a private asyncio loop that owns all of the device's state. Callers only post work and wait,
+so cancelling one can never strand another.
+"""
+
+import asyncio
+import contextlib
+import contextvars
+import os
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Coroutine
+from typing import Any, Generic, TypeVar
+
+import anyio
+import anyio.lowlevel
+
+from asyncgrad.errors import ClosedError, UsageError
+
+T = TypeVar("T")
+
+_local = threading.local()
+
+
+class Inbox:
+    """Runs callbacks on one event loop, from any thread. A burst of them costs a single wake-up."""
+
+    def __init__(self, loop: Any) -> None:
+        self.loop = loop  # An asyncio loop, or a trio token.
+        self._wake = getattr(loop, "call_soon_threadsafe", None) or loop.run_sync_soon
+        self._callbacks: deque[Callable[[], object]] = deque()
+        self._awake = False
+
+    @classmethod
+    def current(cls) -> "Inbox":
+        loop = anyio.lowlevel.current_token().native_token
+        inbox: Inbox | None = getattr(_local, "inbox", None)
+        if inbox is None or inbox.loop is not loop:
+            inbox = _local.inbox = cls(loop)
+        return inbox
+
+    def post(self, callback: Callable[[], object]) -> None:
+        self._callbacks.append(callback)
+        if not self._awake:
+            self._awake = True
+            with contextlib.suppress(RuntimeError):  # The loop is closed, so nobody is waiting.
+                self._wake(self._drain)
+
+    def _drain(self) -> None:
+        self._awake = False
+        for _ in range(len(self._callbacks)):
+            self._callbacks.popleft()()
+
+
+class Reply(Generic[T]):
+    """One answer, awaited on the loop that made this and given from any thread. The first one stands."""
+
+    __slots__ = ("_error", "_event", "_inbox", "_value", "done")
+    _value: T
+
+    def __init__(self) -> None:
+        self._event, self._inbox = anyio.Event(), Inbox.current()
+        self._error: BaseException | None = None
+        self.done = False
+
+    def set(self, value: T) -> None:
+        if not self.done:
+            self._value, self.done = value, True
+            self._inbox.post(self._event.set)
+
+    def fail(self, error: BaseException) -> None:
+        if not self.done:
+            self._error, self.done = error, True
+            self._inbox.post(self._event.set)
+
+    async def wait(self) -> T:
+        await self._event.wait()
+        if self._error is None:
+            return self._value
+        try:
+            raise self._error
+        finally:
+            self._error = None  # The traceback holds this frame: a cycle would keep buffers alive.
+
+
+class Worker:
+    """A daemon thread that sleeps when idle, and ends once nothing refers to it."""
+
+    def __init__(self, name: str) -> None:
+        self._loop = asyncio.SelectorEventLoop()  # Not the app's choice of loop: uvloop's timers are coarse.
+        self._inbox = Inbox(self._loop)
+        self._pid = os.getpid()
+        self._calls: set[asyncio.Task[Any]] = set()
+        self._thread = threading.Thread(target=_serve, args=(self._loop,), name=name, daemon=True)
+        self._thread.start()
+        weakref.finalize(self, self._inbox.post, self._loop.stop).atexit = False
+
+    def post(self, callback: Callable[[], object]) -> None:
+        """Run a callback, which must not raise, on the thread."""
+        if os.getpid() != self._pid:
+            raise UsageError(
+                "this device was opened before the process forked, and cannot be used in the child; "
+                "load models after forking, or use the 'spawn' start method"
+            )
+        self._inbox.post(callback)
+
+    async def call(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        """Await `work()` on the thread. Cancelling the caller cancels it, without waiting for that."""
+        if threading.current_thread() is self._thread and os.getpid() == self._pid:
+            return await work()
+        reply: Reply[T] = Reply()
+        started: list[asyncio.Task[T]] = []
+
+        def start() -> None:
+            started.append(self._loop.create_task(work(), context=contextvars.Context()))
+            self._calls.add(started[0])
+            started[0].add_done_callback(finish)
+
+        def finish(task: "asyncio.Task[T]") -> None:
+            self._calls.discard(task)
+            started.clear()
+            if task.cancelled():
+                reply.fail(ClosedError("the device was closed during this call"))
+            elif error := task.exception():
+                reply.fail(error)
+            else:
+                reply.set(task.result())
+
+        self.post(start)
+        try:
+            return await reply.wait()
+        finally:
+            if not reply.done:
+                self.post(lambda: [task.cancel() for task in started])
+
+
+def _serve(loop: asyncio.AbstractEventLoop) -> None:
+    with asyncio.Runner(loop_factory=lambda: loop) as runner:  # On leaving, it cancels what is left.
+        runner.get_loop().run_forever()
