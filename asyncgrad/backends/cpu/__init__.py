@@ -1,0 +1,1 @@
+"""The `cpu` device: host memory, and kernels run with NumPy."""

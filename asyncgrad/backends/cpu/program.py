@@ -1,0 +1,119 @@
+"""Run a kernel's steps with NumPy. Every float is held as an f32, in memory too."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from asyncgrad.backends.cpu import routines
+from asyncgrad.ir import ops, views
+from asyncgrad.ir.dtypes import F32, FLOATS, Array, DType
+from asyncgrad.ir.kernel import Kernel
+from asyncgrad.ir.node import Node, Op, Shape, live
+from asyncgrad.runtime.compiler import Program
+
+FUNCTIONS: dict[str, Callable[..., Array]] = {
+    "where": np.where,
+    "rsqrt": lambda x: 1 / np.sqrt(x),
+    "gelu": routines.gelu,
+    "power": routines.power,
+}
+
+
+def stored_dtype(dtype: DType) -> DType:
+    return F32 if dtype in FLOATS else dtype
+
+
+class CPUProgram(Program):
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel = kernel
+        # A step's value is dropped after its last reader, which keeps the working set in the cache.
+        last_reader = {src: place for place, step in enumerate(kernel.steps) for src in step.srcs}
+        self._steps = [
+            (node, step.srcs, [src for src in {*step.srcs} - {*kernel.results} if last_reader[src] == place])
+            for place, (node, step) in enumerate(zip(kernel.nodes, kernel.steps, strict=True))
+        ]
+
+    def __call__(self, memories: Sequence[Array], values: Sequence[int]) -> None:
+        outputs = len(self.kernel.results)
+        results: list[Any] = []
+        for node, srcs, finished in self._steps:
+            shape = live_shape(node, values)
+            if node.op is Op.PARAM:
+                results.append(_typed(memories[outputs + node.arg], node, shape))
+            elif node.op is Op.SCATTER:
+                target = _typed(memories[self.kernel.results.index(len(results))], node, shape)
+                target[results[srcs[1]].clip(-len(target), len(target) - 1)] = results[srcs[0]]
+                results.append(None)
+            else:
+                results.append(evaluate(node, shape, [results[src] for src in srcs]))
+            for src in finished:
+                results[src] = None
+        for memory, place, node in zip(memories, self.kernel.results, self.kernel.outputs, strict=False):
+            if node.op is not Op.SCATTER:
+                _typed(memory, node, results[place].shape)[...] = results[place]
+
+
+def live_shape(node: Node, values: Sequence[int]) -> Shape:
+    return (live(node.shape[0], node.rows, values), *node.shape[1:]) if node.rows else node.shape
+
+
+def _typed(memory: Array, node: Node, shape: Shape) -> Array:
+    return np.ndarray(shape, stored_dtype(node.dtype), memory)
+
+
+def evaluate(node: Node, shape: Shape, srcs: Sequence[Array]) -> Array:
+    """The value of a node that computes, given those of its sources."""
+    if node.rows and node.op in (
+        Op.MAP,
+        Op.CONCAT,
+    ):  # A broadcast operand has all the rows that there can be.
+        srcs = [src[: shape[0]] for src in srcs]
+    result = np.asarray(_compute(node, shape, srcs))
+    if node.dtype in FLOATS and node.dtype != F32 and node.op in ROUNDED:
+        result = result.astype(node.dtype)
+    return result.astype(stored_dtype(node.dtype), copy=False)
+
+
+ROUNDED = (Op.MAP, Op.REDUCE, Op.MATMUL, Op.ATTENTION)
+
+
+def _compute(node: Node, shape: Shape, srcs: Sequence[Array]) -> Any:
+    match node.op:
+        case Op.MAP if node.arg == "cast":
+            return routines.cast(srcs[0], stored_dtype(node.dtype))
+        case Op.MAP:
+            return (FUNCTIONS.get(node.arg) or getattr(np, node.arg))(*srcs)
+        case Op.VIEW if views.is_reshape(node):
+            return srcs[0].reshape(shape)
+        case Op.VIEW:
+            base, (strides, offset) = np.ascontiguousarray(srcs[0]), node.arg
+            steps = [stride * base.itemsize for stride in strides]
+            return np.ndarray(shape, base.dtype, base, offset * base.itemsize, steps)
+        case Op.CONST:
+            value = np.asarray(ops.const_value(node), stored_dtype(node.dtype))
+            return np.ndarray(shape, value.dtype, value, 0, (0,) * len(shape))
+        case Op.ARANGE:
+            return np.arange(np.prod(shape), dtype=node.dtype).reshape(shape)
+        case Op.MATMUL:
+            return routines.matmul(*srcs)
+        case Op.REDUCE:
+            return getattr(np, node.arg).reduce(srcs[0], -1, srcs[0].dtype, keepdims=True)
+        case Op.PAD:
+            padded = np.full(shape, srcs[1])
+            padded[tuple(map(slice, node.arg, np.add(node.arg, srcs[0].shape)))] = srcs[0]
+            return padded
+        case Op.CONCAT:
+            return np.concatenate(srcs, node.arg)
+        case Op.SWAP:
+            return np.concatenate([srcs[0][..., shape[-1] // 2 :], srcs[0][..., : shape[-1] // 2]], -1)
+        case Op.GATHER:
+            return srcs[0][srcs[1].clip(-len(srcs[0]), len(srcs[0]) - 1)]
+    others: dict[Op, Callable[..., Array]] = {
+        Op.DEQUANTIZE: partial(routines.dequantize, node.arg),
+        Op.SEGMENT: partial(routines.segment_reduce, node.arg),
+        Op.ATTENTION: partial(routines.attention, node.arg),
+        Op.SAMPLE: routines.sample,
+    }
+    return others[node.op](*srcs)

@@ -1,0 +1,1 @@
+"""The WebGPU device: generated WGSL, run through wgpu."""

@@ -1,0 +1,67 @@
+"""Render a kernel as WGSL, and compile that into pipelines."""
+
+import asyncio
+import os
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import wgpu
+
+from asyncgrad.backends.webgpu import native
+from asyncgrad.backends.webgpu.wgsl.choose import get_kernel
+from asyncgrad.backends.webgpu.wgsl.shader import Source
+from asyncgrad.backends.webgpu.wgsl.tiles import Target
+from asyncgrad.errors import CompileError
+from asyncgrad.ir.kernel import Kernel
+from asyncgrad.runtime.compiler import Compiler, Program
+
+
+@dataclass
+class WebGPUProgram(Program):
+    source: Source
+    layout: Any
+    pipelines: list[Any]  # One for each of the source's launches.
+    scratch: int
+
+
+class WebGPUCompiler(Compiler):
+    def __init__(self, device: Any, target: Target) -> None:
+        info = device.adapter.info
+        super().__init__(f"{info['device']} {info['backend_type']} {info['description']}")
+        self.device, self.target = device, target
+        self._threads = ThreadPoolExecutor(min(os.cpu_count() or 1, 8), "asyncgrad compiler")
+
+    async def compile(self, kernel: Kernel) -> WebGPUProgram:
+        return await self.build(get_kernel(kernel, self.target), kernel.name)
+
+    async def build(self, source: Source, name: str) -> WebGPUProgram:
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._threads, self._build, source)
+        except wgpu.GPUError as error:  # Its message shows the line.
+            raise CompileError(f"the kernel {name!r} did not compile: {error}") from None
+
+    def disassemble(self, kernel: Kernel) -> str:
+        return f"// {kernel.name}\n{get_kernel(kernel, self.target).code}"
+
+    def _build(self, source: Source) -> WebGPUProgram:
+        device = self.device
+        module = (
+            native.trusted_module(device, source.code)
+            if source.trusted
+            else device.create_shader_module(code=source.code)
+        )
+        # An automatic layout would drop the bindings that an entry point does not use.
+        entries = [
+            {"binding": place, "visibility": wgpu.ShaderStage.COMPUTE, "buffer": {"type": kind}}
+            for place, kind in enumerate(source.bindings)
+        ]
+        layout = device.create_bind_group_layout(entries=entries)
+        shared = device.create_pipeline_layout(bind_group_layouts=[layout])
+        pipelines = [
+            device.create_compute_pipeline(
+                layout=shared, compute={"module": module, "entry_point": launch.entry_point}
+            )
+            for launch in source.launches
+        ]
+        return WebGPUProgram(source, layout, pipelines, source.scratch)

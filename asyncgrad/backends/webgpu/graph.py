@@ -1,0 +1,107 @@
+"""Calls with their bind groups built, ready to be dispatched again and again."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from asyncgrad.backends.webgpu import native
+from asyncgrad.backends.webgpu.adapters import TIMESTAMPS
+from asyncgrad.backends.webgpu.compiler import WebGPUProgram
+from asyncgrad.backends.webgpu.wgsl.shader import Launch
+from asyncgrad.errors import DeviceLostError
+from asyncgrad.runtime.allocator import ALIGNMENT
+from asyncgrad.runtime.backend import Call
+from asyncgrad.runtime.buffer import Buffer, round_up, size_class
+from asyncgrad.runtime.profile import Profile
+
+if TYPE_CHECKING:
+    from asyncgrad.backends.webgpu.backend import WebGPUBackend
+
+MAX_TIMED = 2048  # A query set holds 4096 timestamps.
+
+
+class WebGPUGraph:
+    def __init__(self, backend: "WebGPUBackend", calls: Sequence[Call], variables: Buffer | None) -> None:
+        self._backend, self._calls, self._replayed = backend, calls, variables is not None
+        self._dispatches: list[native.Dispatch] = []
+        self._launches: list[Launch] = []
+        self._spans: list[slice] = []
+        for program, buffers, _ in calls:
+            assert isinstance(program, WebGPUProgram)
+            bound = (
+                [*buffers, variables]
+                if variables and len(program.source.bindings) > len(buffers)
+                else buffers
+            )
+            ranges = [(buffer.handle, buffer.offset, round_up(buffer.nbytes, ALIGNMENT)) for buffer in bound]
+            self._spans.append(slice(len(self._launches), len(self._launches) + len(program.pipelines)))
+            self._dispatches += [
+                native.Dispatch(backend.device, each, program.layout, ranges) for each in program.pipelines
+            ]
+            self._launches += program.source.launches
+        self._sizes: list[int] | None = None
+        self._grids: list[native.Grid] = []
+        self._spare: Any = None
+
+    def __call__(self, values: Sequence[int]) -> None:
+        backend = self._backend
+        backend.check()
+        # Surplus workgroups return at once, so lengths that are close can share their commands.
+        sizes = [size_class(value, 1) for value in values]
+        if sizes != self._sizes:
+            grids = {launch: launch.grid(sizes) for launch in set(self._launches)}
+            self._sizes, self._grids, self._spare = sizes, [grids[launch] for launch in self._launches], None
+        if backend.profile:
+            for first in range(0, len(self._calls), MAX_TIMED):
+                self._time(range(first, min(first + MAX_TIMED, len(self._calls))), values, backend.profile)
+        elif self._replayed:
+            self._prepare()
+            backend.queue.add(self._spare)
+            self._spare = None
+            asyncio.get_running_loop().call_soon(self._prepare_ahead)
+        else:
+            backend.queue.encoder.dispatch(self._dispatches, self._grids)
+
+    def _prepare(self) -> None:
+        if self._spare is None:
+            encoder = native.Encoder(self._backend.device)
+            encoder.dispatch(self._dispatches, self._grids)
+            self._spare = self._backend.queue.guarded(encoder.finish)
+
+    def _prepare_ahead(self) -> None:
+        """WebGPU cannot submit commands twice, so record the next replay while the GPU runs this one."""
+        if not self._backend.error:
+            with contextlib.suppress(DeviceLostError):  # Every waiter has been told.
+                self._prepare()
+
+    def _time(self, places: range, values: Sequence[int], profile: Profile) -> None:
+        backend, device, encoder = self._backend, self._backend.device, self._backend.queue.encoder
+        if TIMESTAMPS not in device.features:  # The table still lists what ran.
+            for place in places:
+                encoder.dispatch(self._dispatches[self._spans[place]], self._grids[self._spans[place]])
+                profile.add_kernel(self._calls[place].label, values, time.perf_counter(), 0)
+            return
+        queries = device.create_query_set(type="timestamp", count=2 * len(places))
+        for number, place in enumerate(places):
+            encoder.time(
+                self._dispatches[self._spans[place]], self._grids[self._spans[place]], queries, 2 * number
+            )
+        stamps = backend.allocator.allocate(Buffer(8 * queries.count))
+        encoder.resolve(queries, stamps.handle)
+        submitted = time.perf_counter()
+
+        def record(done: "asyncio.Future[Any]") -> None:
+            if not done.cancelled() and not done.exception():
+                ticks = done.result()
+                # The GPU has its own clock, so place this work after its submit and after the work before it.
+                times = (ticks - ticks[0]) * native.timestamp_period(device) + max(
+                    submitted, profile.busy_until
+                )
+                for place, (start, end) in zip(places, times.reshape(-1, 2).tolist(), strict=True):
+                    profile.add_kernel(self._calls[place].label, values, start, end - start)
+
+        backend.allocator.copyout(stamps, 0, queries.count, np.dtype(np.int64)).add_done_callback(record)

@@ -1,0 +1,181 @@
+"""The only file that touches wgpu's private layer.
+
+The public API costs 40 us a dispatch, and its reads block every submit while they wait.
+"""
+
+import ctypes
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import wgpu
+from wgpu.backends.wgpu_native import _api, ffi, lib, lib_path
+
+from asyncgrad.ir.dtypes import Array, DType
+
+Grid: TypeAlias = tuple[int, int, int]
+
+checked = _api.libf  # Raises where `lib` would only log.
+NULL = ffi.NULL
+
+
+def _keeping_the_gil(name: str, *argtypes: Any) -> Any:
+    """cffi drops the GIL at each call, and beside a busy thread it takes milliseconds to get back."""
+    function = getattr(ctypes.PyDLL(lib_path), name)
+    function.argtypes, function.restype = (ctypes.c_void_p, *argtypes), None
+    return function
+
+
+_pointer, _u32 = ctypes.c_void_p, ctypes.c_uint32
+_set_pipeline = _keeping_the_gil("wgpuComputePassEncoderSetPipeline", _pointer)
+_set_bind_group = _keeping_the_gil(
+    "wgpuComputePassEncoderSetBindGroup", _u32, _pointer, ctypes.c_size_t, _pointer
+)
+_dispatch = _keeping_the_gil("wgpuComputePassEncoderDispatchWorkgroups", _u32, _u32, _u32)
+
+
+def _address(pointer: Any) -> int:
+    return int(ffi.cast("uintptr_t", pointer))
+
+
+def trusted_module(device: Any, code: str) -> Any:
+    """A module without injected bounds checks and loop counters, for code that clamps its own indices."""
+    source = _api.new_struct_p("WGPUShaderSourceWGSL *", code=_api.to_c_string_view(code))
+    source[0].chain.sType = lib.WGPUSType_ShaderSourceWGSL
+    chain = ffi.cast("WGPUChainedStruct *", source)
+    descriptor = _api.new_struct_p(
+        "WGPUShaderModuleDescriptor *", nextInChain=chain, label=_api.to_c_string_view("")
+    )
+    return _api.GPUShaderModule(
+        "", checked.wgpuDeviceCreateShaderModuleTrusted(device._internal, descriptor, 0), device
+    )
+
+
+class Dispatch:
+    """A pipeline with its buffers bound, each given as (buffer, offset, size)."""
+
+    __slots__ = ("_owned", "group", "pipeline")
+
+    def __init__(
+        self, device: Any, pipeline: Any, layout: Any, ranges: Sequence[tuple[Any, int, int]]
+    ) -> None:
+        fields = [
+            (NULL, place, buffer._internal, offset, size)
+            for place, (buffer, offset, size) in enumerate(ranges)
+        ]
+        entries = ffi.new("WGPUBindGroupEntry[]", fields)
+        descriptor = ffi.new(
+            "WGPUBindGroupDescriptor *", (NULL, (NULL, 0), layout._internal, len(ranges), entries)
+        )
+        group = ffi.gc(
+            checked.wgpuDeviceCreateBindGroup(device._internal, descriptor), lib.wgpuBindGroupRelease
+        )
+        self._owned = pipeline, group
+        self.pipeline, self.group = _address(pipeline._internal), _address(group)
+
+
+class Encoder:
+    def __init__(self, device: Any) -> None:
+        encoder = lib.wgpuDeviceCreateCommandEncoder(device._internal, NULL)
+        self._encoder = ffi.gc(encoder, lib.wgpuCommandEncoderRelease)
+        self._pass: Any = None
+
+    def dispatch(self, dispatches: Sequence[Dispatch], grids: Sequence[Grid]) -> None:
+        if self._pass is None:
+            self._begin(NULL)
+        target = _address(self._pass)
+        for dispatch, (x, y, z) in zip(dispatches, grids, strict=True):
+            if x:
+                _set_pipeline(target, dispatch.pipeline)
+                _set_bind_group(target, 0, dispatch.group, 0, None)
+                _dispatch(target, x, y, z)
+
+    def time(self, dispatches: Sequence[Dispatch], grids: Sequence[Grid], queries: Any, first: int) -> None:
+        """Dispatch between two timestamps, which go to `first` and the query after it."""
+        self._end()
+        writes = ffi.new("WGPUPassTimestampWrites *", (NULL, queries._internal, first, first + 1))
+        self._begin(ffi.new("WGPUComputePassDescriptor *", (NULL, (NULL, 0), writes)))
+        self.dispatch(dispatches, grids)
+        self._end()
+
+    def resolve(self, queries: Any, dest: Any) -> None:
+        lib.wgpuCommandEncoderResolveQuerySet(
+            self._encoder, queries._internal, 0, queries.count, dest._internal, 0
+        )
+
+    def copy(self, dest: Any, dest_offset: int, src: Any, src_offset: int, nbytes: int) -> None:
+        self._end()
+        lib.wgpuCommandEncoderCopyBufferToBuffer(
+            self._encoder, src._internal, src_offset, dest._internal, dest_offset, nbytes
+        )
+
+    def finish(self) -> Any:
+        """Validation happens here. It must raise, since submitting an invalid buffer aborts the process."""
+        self._end()
+        return ffi.gc(checked.wgpuCommandEncoderFinish(self._encoder, NULL), lib.wgpuCommandBufferRelease)
+
+    def _begin(self, descriptor: Any) -> None:
+        started = lib.wgpuCommandEncoderBeginComputePass(self._encoder, descriptor)
+        self._pass = ffi.gc(started, lib.wgpuComputePassEncoderRelease)
+
+    def _end(self) -> None:
+        if self._pass is not None:
+            lib.wgpuComputePassEncoderEnd(self._pass)
+            self._pass = None
+
+
+def submit(device: Any, commands: Sequence[Any]) -> None:
+    checked.wgpuQueueSubmit(device.queue._internal, len(commands), commands or NULL)
+
+
+def write(device: Any, buffer: Any, offset: int, data: Array) -> None:
+    checked.wgpuQueueWriteBuffer(
+        device.queue._internal, buffer._internal, offset, ffi.from_buffer(data), data.nbytes
+    )
+
+
+def poll(device: Any) -> None:
+    """Runs the callbacks of finished work, and never waits."""
+    lib.wgpuDevicePoll(device._internal, False, NULL)
+
+
+def timestamp_period(device: Any) -> float:
+    """Seconds between two ticks."""
+    return float(lib.wgpuQueueGetTimestampPeriod(device.queue._internal)) * 1e-9
+
+
+# Callbacks get whether the work succeeded. They run inside any poll or submit, perhaps on the app's thread.
+_callbacks: dict[int, Callable[[bool], None]] = {}
+_tickets = itertools.count(1)
+
+
+def _finished(status: int, message: Any, ticket: Any, _: Any) -> None:
+    _callbacks.pop(_address(ticket))(status == lib.WGPUMapAsyncStatus_Success)  # Both statuses count from 1.
+
+
+_on_mapped = ffi.callback("WGPUBufferMapCallback", _finished)
+_on_done = ffi.callback("WGPUQueueWorkDoneCallback", _finished)
+
+
+def _callback_info(function: Any, callback: Callable[[bool], None]) -> tuple[Any, ...]:
+    _callbacks[ticket := next(_tickets)] = callback
+    return NULL, lib.WGPUCallbackMode_AllowProcessEvents, function, ffi.cast("void *", ticket), NULL
+
+
+def when_mapped(buffer: Any, nbytes: int, callback: Callable[[bool], None]) -> None:
+    lib.wgpuBufferMapAsync(
+        buffer._internal, wgpu.MapMode.READ, 0, nbytes, _callback_info(_on_mapped, callback)
+    )
+
+
+def when_idle(device: Any, callback: Callable[[bool], None]) -> None:
+    lib.wgpuQueueOnSubmittedWorkDone(device.queue._internal, _callback_info(_on_done, callback))
+
+
+def take_mapped(buffer: Any, nbytes: int, count: int, dtype: DType) -> Array:
+    """Copy a mapped buffer's first elements out, and unmap it."""
+    memory = ffi.buffer(lib.wgpuBufferGetConstMappedRange(buffer._internal, 0, nbytes), nbytes)
+    array = np.frombuffer(memory, dtype, count).copy()
+    lib.wgpuBufferUnmap(buffer._internal)
+    return array

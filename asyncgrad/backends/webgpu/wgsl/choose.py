@@ -1,0 +1,79 @@
+"""Pick the skeleton for a kernel."""
+
+from importlib.resources import files
+
+from asyncgrad.backends.webgpu.wgsl import memory
+from asyncgrad.backends.webgpu.wgsl.attention import attention
+from asyncgrad.backends.webgpu.wgsl.direct import direct
+from asyncgrad.backends.webgpu.wgsl.index import Index, vector
+from asyncgrad.backends.webgpu.wgsl.products import Products
+from asyncgrad.backends.webgpu.wgsl.rows import elementwise, rows
+from asyncgrad.backends.webgpu.wgsl.shader import Extent, Launch, Source, ceil_div
+from asyncgrad.backends.webgpu.wgsl.tiled import tiled
+from asyncgrad.backends.webgpu.wgsl.tiles import Plan, Target, Tile, candidates
+from asyncgrad.backends.webgpu.wgsl.values import KernelShader
+from asyncgrad.ir import ops, views
+from asyncgrad.ir.dtypes import I32
+from asyncgrad.ir.formulas import HASH_STEPS
+from asyncgrad.ir.kernel import Kernel
+from asyncgrad.ir.node import Op
+
+
+def get_kernel(kernel: Kernel, target: Target, plan: Plan | None = None) -> Source:
+    """The WGSL for a kernel. A product is built with `plan`, or else with the most promising one."""
+    shader = KernelShader(kernel)
+    match kernel.anchor.op:
+        case Op.CUSTOM:
+            return _custom(kernel)
+        case Op.SAMPLE:
+            _sample(shader, target)
+        case Op.ATTENTION:
+            attention(shader, target)
+        case Op.MATMUL:
+            plan = plan or plans(kernel, target)[0]
+            if isinstance(plan, Tile):
+                tiled(shader, Products(kernel), plan)
+            else:
+                direct(shader, Products(kernel), plan)
+        case Op.REDUCE:
+            rows(shader)
+        case _:
+            elementwise(shader)
+    return shader.source()
+
+
+def plans(kernel: Kernel, target: Target) -> list[Plan]:
+    return candidates(Products(kernel), target, has_norm=bool(kernel.find(Op.REDUCE)))
+
+
+def _custom(kernel: Kernel) -> Source:
+    custom = kernel.anchor.arg
+    bindings = ["storage"] + ["read-only-storage"] * len(kernel.anchor.srcs)
+    return Source(
+        custom.source, bindings, [Launch(custom.entry_point, lambda _: custom.workgroups)], trusted=False
+    )
+
+
+def _sample(shader: KernelShader, target: Target) -> None:
+    logits, settings = shader.kernel.anchor.srcs
+    count, vocabulary = logits.shape
+    chunks = ceil_div(vocabulary, 4)
+    threads = 1024 if target.threads >= 1024 and target.shared > 16384 and target.kind != "CPU" else 256
+    padded = views.pad(logits, [(0, 0), (0, -vocabulary % 4)], ops.const(-3e38, logits.dtype))
+    shader.line(f"const THREADS = {threads}u;", f"const CHUNKS = {chunks}u;")
+    with shader.block("fn hash(word: u32) -> u32"):
+        steps = [f"x = (x ^ (x >> {shift}u)) * {factor:#x}u;" for shift, factor in HASH_STEPS]
+        shader.line("var x = word;", *steps, "return x;")
+    with shader.block("fn logits(row: u32, chunk: u32) -> vec4f"):
+        at = vector(Index.of("row", count) * chunks + Index.of("chunk", chunks), 4)
+        shader.line(f"return {shader.value(padded, at)};")
+    shader.line(files(__package__).joinpath("sample.wgsl").read_text("utf-8"))
+    with shader.entry_point(threads, Extent(count, logits.rows), 1) as (row, _, _):
+        temperature, top_p, top_k, position, low, high = (
+            shader.value(settings, row * 6 + word) for word in range(6)
+        )
+        key = f"hash({low} ^ hash({high} ^ hash({position})))"
+        chosen = f"Settings(bitcast<f32>({temperature}), bitcast<f32>({top_p}), {top_k}, {key})"
+        token = shader.snapshot(f"pick({row}, thread, {chosen})")
+        with shader.block("if (thread == 0u)"):
+            memory.store(shader, 0, I32, row, token)
