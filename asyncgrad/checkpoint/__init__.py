@@ -1,0 +1,1 @@
+"""Find a checkpoint, read its settings and stream its weights."""

@@ -1,0 +1,1 @@
+"""Text, images or audio in, answers out."""

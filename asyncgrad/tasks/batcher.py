@@ -1,0 +1,145 @@
+"""Share device steps among concurrent calls. A lone call waits for nobody, and a huge one starves nobody."""
+
+import asyncio
+from collections import deque
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, Generic, Protocol, TypeVar
+
+import numpy as np
+
+from asyncgrad.device import Device
+from asyncgrad.errors import InputError, OverloadedError
+from asyncgrad.ir.dtypes import F32, Array
+from asyncgrad.runtime.worker import Reply
+from asyncgrad.tasks.task import MAX_WAITING, closed, own_copy
+
+Prepared = TypeVar("Prepared")
+
+
+class Job(Protocol[Prepared]):
+    """How a task turns each item into one row of floats."""
+
+    width: int  # Of a row.
+    budget: int  # The cost of one full step.
+
+    def cost(self, item: object) -> int:
+        """A quick guess, which must not fail whatever the item is."""
+
+    def is_quick(self, items: Sequence[object]) -> bool:
+        """Whether preparing them takes less time than a trip to another thread."""
+
+    def prepare(self, items: Sequence[object], options: Sequence[Any]) -> Sequence[Prepared | Exception]:
+        """Check and convert items, each with the options of its call. A bad item gives its error."""
+
+    async def run(self, prepared: Sequence[Prepared]) -> Array:
+        """On the device's thread: a row for each."""
+
+
+class Request:
+    def __init__(self, items: Sequence[object], options: object, width: int, listed: bool) -> None:
+        self.items, self.options, self.listed = items, options, listed
+        self.rows = np.empty((len(items), width), F32)
+        self.taken = self.answered = 0
+        self.reply: Reply[Array] = Reply()
+
+
+class Batcher(Generic[Prepared]):
+    def __init__(self, device: Device, job: Job[Prepared]) -> None:
+        self._device, self._width = device, job.width
+        self._job: Job[Prepared] | None = job
+        # With several steps under way, one is prepared while another runs.
+        self._most_steps = 4 if device.backend.is_gpu else 2
+        self._steps: set[asyncio.Task[None]] = set()
+        self._queue: deque[Request] = deque()
+        self._open: set[Request] = set()
+
+    async def __call__(self, items: Sequence[object], options: object = None, listed: bool = True) -> Array:
+        """The rows for `items`. If they are `listed`, the error of a bad one gives its index."""
+        request = Request(items, options, self._width, listed)
+        self._device.worker.post(partial(self._add, request))
+        try:
+            return await request.reply.wait()
+        finally:
+            if not request.reply.done:
+                self._device.worker.post(partial(self._end, request))
+
+    def close(self) -> None:
+        self._job = None
+        for request in list(self._open):
+            self._end(request, closed())
+        for step in self._steps:
+            step.cancel()
+
+    def _add(self, request: Request) -> None:
+        if self._job is None:
+            request.reply.fail(closed())
+        elif len(self._open) >= MAX_WAITING:
+            request.reply.fail(
+                OverloadedError(f"{MAX_WAITING:,} requests are waiting for this model; retry later")
+            )
+        elif not request.items:
+            request.reply.set(request.rows)
+        else:
+            self._open.add(request)
+            self._queue.append(request)
+            self._start_step()
+
+    def _end(self, request: Request, error: BaseException | None = None) -> None:
+        self._open.discard(request)
+        if error:
+            request.reply.fail(error)
+
+    def _start_step(self) -> None:
+        if self._job and self._queue and len(self._steps) < self._most_steps:
+            self._steps.add(asyncio.create_task(self._work(self._job)))
+
+    async def _work(self, job: Job[Prepared]) -> None:
+        try:
+            while taken := self._take(job):
+                self._start_step()
+                try:
+                    await self._step(job, taken)
+                except Exception as error:
+                    for request, _ in taken:
+                        self._end(request, own_copy(error))
+        finally:
+            self._steps.discard(asyncio.current_task())
+
+    def _take(self, job: Job[Prepared]) -> list[tuple[Request, int]]:
+        """One item from each request in turn, until the step is full."""
+        taken: list[tuple[Request, int]] = []
+        left = job.budget
+        while self._queue:
+            request = self._queue[0]
+            if request in self._open:
+                left -= job.cost(request.items[request.taken])
+                if left < 0 and taken:
+                    break
+                taken.append((request, request.taken))
+                request.taken += 1
+                if request.taken < len(request.items):
+                    self._queue.append(request)
+            self._queue.popleft()
+        return taken
+
+    async def _step(self, job: Job[Prepared], taken: list[tuple[Request, int]]) -> None:
+        items = [request.items[place] for request, place in taken]
+        prepare = partial(job.prepare, items, [request.options for request, _ in taken])
+        outcomes = prepare() if job.is_quick(items) else await asyncio.to_thread(prepare)
+        ready = []
+        for (request, place), outcome in zip(taken, outcomes, strict=True):
+            if isinstance(outcome, InputError) and request.listed:
+                outcome = type(outcome)(f"item {place}: {outcome}")
+            if isinstance(outcome, Exception):
+                self._end(request, outcome)
+            elif request in self._open:
+                ready.append((request, place, outcome))
+        if ready:
+            rows = await job.run([prepared for _, _, prepared in ready])
+            for (request, place, _), row in zip(ready, rows, strict=True):
+                request.rows[place] = row
+                request.answered += 1
+                if request.answered == len(request.items):
+                    self._end(request)
+                    request.reply.set(request.rows)

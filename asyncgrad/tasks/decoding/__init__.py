@@ -1,0 +1,1 @@
+"""Continuous batching for Generator. All of it runs on the device's thread."""

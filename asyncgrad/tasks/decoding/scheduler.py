@@ -1,0 +1,206 @@
+"""Decide who is in each step. Sequences join and leave between steps, and the oldest come first."""
+
+import asyncio
+from collections import deque
+from functools import partial
+from itertools import islice
+from typing import Self
+
+import numpy as np
+
+from asyncgrad.engine.realize import realize
+from asyncgrad.errors import OutOfMemoryError, OverloadedError
+from asyncgrad.ir.dtypes import I32, Array
+from asyncgrad.nn import Module
+from asyncgrad.nn.paged import PAGE
+from asyncgrad.runtime.backend import Backend
+from asyncgrad.tasks.decoding.pages import PagePool, pages_for
+from asyncgrad.tasks.decoding.sequence import Sequence
+from asyncgrad.tasks.decoding.step import HISTORY, MAX_SEQUENCES, Feed, Step
+from asyncgrad.tasks.task import MAX_WAITING, Loader, closed, own_copy
+from asyncgrad.tensor import Tensor
+
+GPU_SIZES = (1, 8, 64, 512, 2048)  # Tokens in a step. Each size has kernels that suit it.
+OTHER_SIZES = (1, 64)
+CPU_SIZES = (64, 256)  # NumPy works on the live rows alone.
+SHARED_CHUNK = 512  # Of a prompt, while others are decoding.
+
+
+class Scheduler:
+    def __init__(self, steps: list[Step], pool: PagePool, ahead: int) -> None:
+        self._steps, self._pool, self._ahead = steps, pool, ahead
+        self._sequences: dict[Sequence, None] = {}
+        self._flying: deque[tuple[list[tuple[int, Sequence]], asyncio.Future[Array]]] = deque()
+        self._launched = 0
+        self._prompts_next = True
+        self._due = False
+
+    @classmethod
+    async def start(cls, loader: Loader, model: Module, context: int, backend: Backend) -> Self:
+        pool = PagePool(loader.device, model.cache_shape)
+        history = Tensor(np.zeros(HISTORY * MAX_SEQUENCES, I32), device=loader.device).node
+        await realize([history], backend)
+        record = partial(Step.record, loader.device, model, pool, history, context)
+        sizes = GPU_SIZES if backend.is_gpu else CPU_SIZES if backend.widens else OTHER_SIZES
+        steps = await loader.record(sorted({*sizes, 1, 8}) if backend.allocator.limit else sizes, 1, record)
+        pool.reserve(context)
+        return cls(list(steps.values()), pool, HISTORY - 1 if backend.is_gpu else 1 if backend.widens else 2)
+
+    def add(self, sequence: Sequence, needed: int) -> None:
+        """Take on a sequence, unless `needed` tokens of it could not fit even if it were alone."""
+        if not self._steps:
+            sequence.end(closed())
+        elif len(self._sequences) >= MAX_WAITING:
+            sequence.end(OverloadedError(f"{MAX_WAITING:,} requests are waiting for this model; retry later"))
+        elif pages_for(needed) > self._pool.size and pages_for(needed) > self._pool.capacity:
+            sequence.end(self._too_long(needed))
+        else:
+            self._sequences[sequence] = None
+            self.wake()
+
+    def remove(self, sequence: Sequence, error: Exception | None = None) -> None:
+        if sequence in self._sequences:
+            del self._sequences[sequence]
+            self._pause(sequence)
+            self.wake()
+        if error:
+            sequence.end(error)
+
+    def wake(self) -> None:
+        """Launch on the next turn of the loop, so that everyone who arrives together shares a step."""
+        if not self._due:
+            self._due = True
+            asyncio.get_running_loop().call_soon(self._advance)
+
+    def close(self) -> None:
+        self._fail(closed())
+        self._steps = []
+        self._pool.on_resize.clear()
+        self._pool.shrink()
+
+    def _fail(self, error: Exception) -> None:
+        for sequence in list(self._sequences):
+            self.remove(sequence, own_copy(error))
+        self._pool.forget()  # A step that failed may have left its pages unwritten.
+
+    def _advance(self) -> None:
+        self._due = False
+        try:
+            if self._sequences and len(self._flying) < self._ahead and (feeds := self._choose()):
+                self._launch(feeds)
+                self.wake()
+        except Exception as error:
+            self._fail(error)
+
+    def _choose(self) -> list[Feed]:
+        """Prompts and decoding take turns, so that neither holds the other up."""
+        active = list(islice((each for each in self._sequences if not each.stalled), MAX_SEQUENCES))
+        decoding = [each for each in active if each.pages and each.length - each.fed == 1]
+        prompts = [each for each in active if not each.pages or each.length - each.fed > 1]
+        small = [step for step in self._steps if step.tokens <= MAX_SEQUENCES][-1]
+        large = [step for step in self._steps if step.tokens <= SHARED_CHUNK or not decoding][-1]
+        turns = [(prompts, large), (decoding, small)]
+        for sequences, step in turns if self._prompts_next else turns[::-1]:
+            if feeds := self._fill(sequences, step):
+                self._prompts_next = sequences is decoding
+                return feeds
+        return []
+
+    def _fill(self, sequences: list[Sequence], step: Step) -> list[Feed]:
+        feeds: list[Feed] = []
+        tokens, pages = step.tokens, step.pages
+        for sequence in sequences:
+            if not tokens or len(feeds) == step.sequences or pages_for(sequence.length) > pages:
+                break
+            if sequence.ready and sequence in self._sequences:
+                if not self._give_pages(sequence, feeds):
+                    break  # Nobody younger may take the memory that it waits for.
+                feeds.append(Feed(sequence, sequence.fed, min(sequence.length - sequence.fed, tokens)))
+                sequence.fed += feeds[-1].tokens
+                self._publish(sequence)
+                tokens, pages = tokens - feeds[-1].tokens, pages - pages_for(sequence.fed)
+        return feeds
+
+    def _give_pages(self, sequence: Sequence, feeds: list[Feed]) -> bool:
+        """Pages for every token that it has. A newcomer only displaces stalled streams; others, anyone newer."""
+        pool, newcomer = self._pool, not sequence.pages
+        if newcomer:  # The last token is always fed again, for its logits.
+            sequence.pages, sequence.serial = pool.match(sequence.tokens[:-1])
+            sequence.published, sequence.fed = len(sequence.pages), len(sequence.pages) * PAGE
+        needed = pages_for(sequence.length) - len(sequence.pages)
+        while needed and not pool.make_room(needed):
+            chosen = {feed.sequence for feed in feeds}
+            order = [each for each in self._sequences if each.pages and each not in chosen]
+            newer = [] if newcomer else order[order.index(sequence) + 1 :]
+            if victims := newer + [each for each in order if each.stalled and each is not sequence]:
+                self._pause(victims[-1])
+                continue
+            if newcomer:
+                self._pause(sequence)
+            if not feeds and not any(each is not sequence for each in order):
+                self.remove(sequence, self._too_long(sequence.length))
+            return False
+        sequence.pages += [pool.take() for _ in range(needed)]
+        return True
+
+    def _pause(self, sequence: Sequence) -> None:
+        """Take its pages away. What is not evicted by the time it goes on is found again as a prefix."""
+        self._pool.release(sequence.pages)
+        sequence.pages, sequence.fed = [], 0
+
+    def _publish(self, sequence: Sequence) -> None:
+        while (end := (sequence.published + 1) * PAGE) <= min(sequence.fed, len(sequence.tokens)):
+            page = sequence.pages[sequence.published]
+            sequence.serial = self._pool.publish(page, sequence.serial, sequence.tokens[end - PAGE : end])
+            sequence.published += 1
+
+    def _launch(self, feeds: list[Feed]) -> None:
+        tokens, pages = (
+            sum(feed.tokens for feed in feeds),
+            sum(pages_for(feed.start + feed.tokens) for feed in feeds),
+        )
+        step = next(
+            step
+            for step in self._steps
+            if step.tokens >= tokens and step.sequences >= len(feeds) and step.pages >= pages
+        )
+        sampled = step.launch(feeds, self._launched, self._pool.size)
+        self._launched += 1
+        sampling = [
+            (row, sequence) for row, (sequence, _, _) in enumerate(feeds) if sequence.fed == sequence.length
+        ]
+        for _, sequence in sampling:
+            sequence.pending += 1
+        self._flying.append((sampling, sampled))
+        sampled.add_done_callback(self._land)
+
+    def _land(self, _: object) -> None:
+        while self._flying and self._flying[0][1].done():
+            sampling, sampled = self._flying.popleft()
+            try:
+                tokens = sampled.result().tolist()
+            except Exception as error:
+                self._fail(error)
+                continue
+            for row, sequence in sampling:
+                if sequence in self._sequences:
+                    self._accept(sequence, tokens[row])
+        if not self._due:
+            self._advance()
+
+    def _accept(self, sequence: Sequence, token: int) -> None:
+        try:
+            outcome = sequence.accept(token)
+        except Exception as error:
+            return self.remove(sequence, error)
+        self._publish(sequence)
+        if outcome:  # Its memory is back before its caller hears of it.
+            self.remove(sequence)
+            sequence.end(outcome)
+
+    def _too_long(self, tokens: int) -> OutOfMemoryError:
+        pool = self._pool
+        return OutOfMemoryError(
+            f"{tokens:,} tokens need {pool.bytes_for(pages_for(tokens)):,} bytes of KV memory, but there is room for "
+            f"{pool.bytes_for(pool.capacity):,}; shorten the prompt, lower max_tokens or raise memory_limit"
+        )

@@ -1,0 +1,126 @@
+"""One request: its tokens so far, its pages, and the text that waits for its reader."""
+
+from collections import deque
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, Protocol, TypeAlias
+
+import numpy as np
+
+from asyncgrad.ir.dtypes import U32, Array
+from asyncgrad.runtime.worker import Reply
+from asyncgrad.tasks.detokenizer import Detokenizer
+
+FinishReason: TypeAlias = Literal["stop", "length"]
+
+MAX_UNREAD = 64  # Pieces. A stream with this many waits for its reader.
+
+
+@dataclass(frozen=True)
+class Completion:
+    text: str
+    token_ids: list[int]  # The new ones, with the end token if there was one.
+    prompt_tokens: int
+    finish_reason: FinishReason  # "length" if max_tokens or the end of the context was reached.
+
+
+class Constraint(Protocol):
+    def allowed(self) -> Array:
+        """A bit for each token that may come next, in uint32 words."""
+
+    def advance(self, token: int) -> None: ...
+
+
+class Sampling(NamedTuple):
+    temperature: float
+    top_p: float
+    top_k: int
+    repetition_penalty: float
+    seed: int
+
+
+class Sequence:
+    """The reader's thread only takes from `unread`, sets `waiter`, and looks at `outcome`."""
+
+    def __init__(
+        self,
+        prompt: list[int],
+        max_length: int,
+        sampling: Sampling,
+        end_tokens: frozenset[int],
+        detokenizer: Detokenizer,
+        constraint: Constraint | None,
+    ) -> None:
+        self.tokens, self.prompt_tokens, self.max_length = prompt, len(prompt), max_length
+        self.sampling, self.constraint = sampling, constraint
+        self._end_tokens, self._detokenizer = end_tokens, detokenizer
+        self._pieces: list[str] = []
+        self._seen: Array | None = None
+        self.unread: deque[str] | None = None  # Only a stream has one.
+        self.waiter: Reply[None] | None = None
+        self.outcome: Completion | Exception | None = None
+        self.pages: list[int] = []
+        self.fed = 0  # Tokens whose keys and values are in the pages, or will be before any later step runs.
+        self.published, self.serial = 0, 0  # Pages offered for reuse, and the number of that prefix.
+        self.pending = 0  # Tokens being sampled, which the host has not seen yet.
+        self.latest = 0  # Where on the device the last of those will be.
+
+    @property
+    def length(self) -> int:
+        return len(self.tokens) + self.pending
+
+    @property
+    def stalled(self) -> bool:
+        return self.unread is not None and len(self.unread) >= MAX_UNREAD
+
+    @property
+    def masked(self) -> bool:
+        return self.constraint is not None or self.sampling.repetition_penalty != 1
+
+    @property
+    def ready(self) -> bool:
+        """Whether it can be in the next step. Masks and paused sequences need every token on the host."""
+        return self.length < self.max_length and not (self.pending and (self.masked or not self.pages))
+
+    def seen(self, words: int) -> Array:
+        """A bit for each token so far."""
+        if self._seen is None:
+            flags = np.zeros(32 * words, bool)
+            flags[self.tokens] = True
+            self._seen = np.packbits(flags, bitorder="little").view(U32)
+        return self._seen
+
+    def accept(self, token: int) -> Completion | None:
+        """Take in a sampled token. Gives the result if it was the last."""
+        self.pending -= 1
+        self.tokens.append(token)
+        if token in self._end_tokens:
+            return self._finish("stop")
+        if self._seen is not None:
+            self._seen[token // 32] |= 1 << token % 32
+        if self.constraint:
+            self.constraint.advance(token)
+        self._emit(self._detokenizer.push(token))
+        if self._detokenizer.stopped:
+            return self._finish("stop")
+        return self._finish("length") if len(self.tokens) >= self.max_length else None
+
+    def end(self, outcome: Completion | Exception) -> None:
+        self.outcome = self.outcome or outcome
+        self._wake()
+
+    def _emit(self, piece: str) -> None:
+        if piece:
+            self._pieces.append(piece)
+            if self.unread is not None:
+                self.unread.append(piece)
+                self._wake()
+
+    def _finish(self, reason: FinishReason) -> Completion:
+        self._emit(self._detokenizer.flush())
+        return Completion(
+            "".join(self._pieces), self.tokens[self.prompt_tokens :], self.prompt_tokens, reason
+        )
+
+    def _wake(self) -> None:
+        if waiter := self.waiter:
+            waiter.set(None)

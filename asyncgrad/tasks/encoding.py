@@ -1,0 +1,219 @@
+"""Run an encoder over texts packed end to end: what Embedder, Reranker and TextClassifier have in common."""
+
+import asyncio
+import warnings
+from array import array
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from asyncgrad.engine.jit import Capture, placeholder
+from asyncgrad.errors import InputError, InputTypeError
+from asyncgrad.ir.dtypes import I32, Array
+from asyncgrad.ir.node import Variable
+from asyncgrad.runtime.backend import Backend
+from asyncgrad.tasks.task import Loader
+from asyncgrad.tasks.tokenizer import Tokenizer, check_text
+from asyncgrad.tensor import Tensor
+
+GPU_SIZES = (32, 128, 512, 2048, 8192)  # Tokens in a step. Each size has kernels that suit it.
+OTHER_SIZES = (512,)
+MAX_SEQUENCES = 1024
+QUICK_CHARACTERS = 1000
+CHARACTERS_IN_A_TOKEN = 4
+
+
+class Batch(NamedTuple):
+    """One step's tokens. The first four have a row for each token, as an encoder takes them."""
+
+    ids: Tensor
+    positions: Tensor
+    type_ids: Tensor
+    ranges: Tensor
+    spans: Tensor  # The start and end of each sequence, less any prompt that pooling leaves out.
+
+
+class TokenIds(NamedTuple):
+    """Marks an item as ids that a caller has already made."""
+
+    ids: Any
+
+
+class Tokens(NamedTuple):
+    ids: "array[int]"
+    type_ids: list[int] | None
+    skipped: int
+
+
+@dataclass
+class TextOptions:
+    truncate: bool = True
+    prompt: str = ""
+    skipped: int = 0  # Leading tokens that pooling leaves out.
+    cut: list[int] = field(default_factory=list)  # Gains an entry for each item that was too long.
+
+    def warn(self, limit: int) -> None:
+        if self.cut:
+            message = (
+                f"text beyond this model's limit of {limit} tokens was cut off; truncate=False raises instead"
+            )
+            warnings.warn(message, stacklevel=4)
+
+
+def as_list(items: object, what: str) -> list[Any]:
+    """A snapshot, since the caller may change its list while we work."""
+    if not isinstance(items, Iterable) or isinstance(items, str | bytes | Mapping | set | frozenset):
+        raise InputTypeError(f"expected {what}, not {type(items).__name__}")
+    return list(items)
+
+
+def check_ids(ids: Any, vocab_size: int) -> "array[int]":
+    try:
+        if isinstance(ids, bytes | bytearray):
+            raise TypeError
+        checked = array("I", ids.tolist() if isinstance(ids, np.ndarray) else ids)
+    except TypeError:
+        raise InputTypeError(f"token ids must be a list of integers, not {ids!r:.60}") from None
+    except OverflowError:
+        checked = array("I", [vocab_size])
+    if not checked:
+        raise InputError("the list of token ids is empty")
+    if max(checked) >= vocab_size:
+        raise InputError(
+            f"token ids must be from 0 to {vocab_size - 1}, but {ids!r:.60} has one outside that"
+        )
+    return checked
+
+
+class TextJob:
+    """Items are texts, pairs of texts, or TokenIds."""
+
+    def __init__(
+        self, tokenizer: Tokenizer, vocab_size: int, max_length: int, captures: dict[int, Capture], width: int
+    ) -> None:
+        self.tokenizer, self.vocab_size, self.max_length = tokenizer, vocab_size, max_length
+        self.captures, self.width, self.budget = captures, width, max(captures)
+
+    @classmethod
+    async def record(
+        cls,
+        loader: Loader,
+        tokenizer: Tokenizer,
+        vocab_size: int,
+        max_length: int,
+        forward: Callable[[Batch], Tensor],
+    ) -> "TextJob":
+        """`forward` gives a row for each sequence."""
+        widths = set()
+
+        async def record_size(size: int) -> Capture:
+            tokens = Tensor.of(placeholder((size, 5), I32, loader.device, Variable(0, size)))
+            sequences = min(size, MAX_SEQUENCES)
+            spans = Tensor.of(placeholder((sequences, 2), I32, loader.device, Variable(1, sequences)))
+            rows = forward(Batch(tokens[:, 0], tokens[:, 1], tokens[:, 2], tokens[:, 3:], spans))
+            widths.add(rows.shape[1])
+            return await Capture.record(loader.device.backend, [tokens.node, spans.node], [rows.node])
+
+        async def record_all(backend: Backend) -> dict[int, Capture]:
+            usual = GPU_SIZES if backend.is_gpu else OTHER_SIZES
+            sizes = sorted(
+                {*usual, max_length} if backend.allocator.limit or max_length > usual[-1] else usual
+            )
+            return await loader.record(sizes, min(size for size in sizes if size >= max_length), record_size)
+
+        return cls(tokenizer, vocab_size, max_length, await loader.device.run(record_all), widths.pop())
+
+    def cost(self, item: object) -> int:
+        if isinstance(item, TokenIds):
+            count = len(item.ids) if isinstance(item.ids, list | tuple) else getattr(item.ids, "size", 1)
+            return max(min(count, self.max_length), 1)
+        count = _characters(item) // CHARACTERS_IN_A_TOKEN + 2
+        # All of a text is tokenised before it is cut, so a huge one must weigh more than the part that is kept.
+        return min(count, self.max_length + count // 64)
+
+    def is_quick(self, items: Sequence[object]) -> bool:
+        return sum(map(_characters, items)) <= QUICK_CHARACTERS
+
+    def prepare(self, items: Sequence[object], options: Sequence[TextOptions]) -> list[Tokens | Exception]:
+        outcomes: list[Any] = []
+        texts: dict[int, str | tuple[str, str]] = {}
+        for place, (item, chosen) in enumerate(zip(items, options, strict=True)):
+            outcomes.append(None)
+            try:
+                if isinstance(item, TokenIds):
+                    outcomes[place] = self._from_ids(item.ids)
+                elif isinstance(item, Pair):
+                    texts[place] = chosen.prompt + check_text(item[0]), check_text(item[1])
+                else:
+                    texts[place] = chosen.prompt + check_text(item)
+            except InputError as error:
+                outcomes[place] = error.with_traceback(None)
+        encodings = (
+            self.tokenizer.encode_batch(list(texts.values()), max_length=self.max_length) if texts else ()
+        )
+        for place, (ids, type_ids, truncated) in zip(texts, encodings, strict=True):
+            chosen = options[place]
+            if truncated and not chosen.truncate:
+                outcomes[place] = InputError(
+                    f"the text has over {self.max_length} tokens, this model's limit; split it, or pass truncate=True"
+                )
+            elif not ids:
+                outcomes[place] = InputError("the text has no tokens, and this model adds none of its own")
+            else:
+                chosen.cut += [place] * truncated
+                outcomes[place] = Tokens(array("I", ids), type_ids if any(type_ids) else None, chosen.skipped)
+        return outcomes
+
+    def _from_ids(self, ids: object) -> Tokens:
+        checked = check_ids(ids, self.vocab_size)
+        if len(checked) > self.max_length:
+            raise InputError(
+                f"{len(checked)} token ids are over this model's limit of {self.max_length}; split them"
+            )
+        return Tokens(checked, None, 0)
+
+    async def run(self, prepared: Sequence[Tokens]) -> Array:
+        reads, first, count = [], 0, 0
+        for place, tokens in enumerate(
+            prepared
+        ):  # The costs were guesses, so one step may not hold them all.
+            if count + len(tokens.ids) > self.budget or place - first == MAX_SEQUENCES:
+                reads.append(self._launch(prepared[first:place], count))
+                first, count = place, 0
+            count += len(tokens.ids)
+        reads.append(self._launch(prepared[first:], count))
+        rows = await reads[0] if len(reads) == 1 else np.concatenate(await asyncio.gather(*reads))
+        return rows.reshape(-1, self.width)
+
+    def _launch(self, sequences: Sequence[Tokens], count: int) -> "asyncio.Future[Array]":
+        spans, lengths, end = [], [len(tokens.ids) for tokens in sequences], 0
+        for length in lengths:
+            spans.append((0, -end, 0, end, end := end + length))
+        table = np.array(spans, I32).repeat(lengths, 0)  # Id, position, type, start and end, for each token.
+        table[:, 0] = np.frombuffer(b"".join([tokens.ids for tokens in sequences]), I32)
+        table[:, 1] += np.arange(count, dtype=I32)
+        pooled = []
+        for (*_, start, end), tokens in zip(spans, sequences, strict=True):
+            pooled.append((min(start + tokens.skipped, end), end))
+            if tokens.type_ids:
+                table[start:end, 2] = tokens.type_ids
+        capture = next(capture for size, capture in self.captures.items() if size >= count)
+        capture([table, np.array(pooled, I32)], (count, len(sequences)))
+        return capture.read(rows=len(sequences))
+
+
+class Pair(NamedTuple):
+    first: Any
+    second: Any
+
+
+def _characters(item: object) -> int:
+    return (
+        len(item)
+        if isinstance(item, str)
+        else sum(len(text) for text in item if isinstance(text, str))
+        if isinstance(item, Pair)
+        else 0
+    )

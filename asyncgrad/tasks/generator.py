@@ -1,0 +1,266 @@
+"""Prompts in, text out, whole or as a stream."""
+
+import contextlib
+import secrets
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from numbers import Integral, Real
+from typing import Any, Self, TypeAlias, TypedDict, Unpack
+
+import anyio.lowlevel
+
+from asyncgrad.checkpoint.generation import GenerationDefaults
+from asyncgrad.errors import ClosedError, InputError, InputTypeError, UsageError
+from asyncgrad.runtime.worker import Reply
+from asyncgrad.tasks.chat import ChatTemplate
+from asyncgrad.tasks.decoding import sequence as decoding
+from asyncgrad.tasks.decoding.scheduler import Scheduler
+from asyncgrad.tasks.decoding.sequence import MAX_UNREAD, Completion, Sampling
+from asyncgrad.tasks.detokenizer import Detokenizer
+from asyncgrad.tasks.encoding import as_list, check_ids
+from asyncgrad.tasks.task import Loader, LoadOptions, Source, Task, in_thread
+from asyncgrad.tasks.tokenizer import Tokenizer, check_text
+
+__all__ = ["Completion", "Generator", "Stream"]
+
+Prompt: TypeAlias = str | Sequence[int] | Sequence[Mapping[str, Any]]
+
+COLDEST = 1e-6  # Lower temperatures would overflow, and give the greedy token anyway.
+
+
+class Options(TypedDict, total=False):
+    """Those left out, or None, come from the checkpoint's generation_config.json."""
+
+    max_tokens: int | None
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    repetition_penalty: float | None
+    seed: int | None
+    stop: str | Sequence[str] | None
+    json_schema: Mapping[str, Any] | None
+    ignore_eos: bool | None
+
+
+class Generator(Task):
+    _engine: Scheduler
+
+    def __init__(
+        self,
+        loader: Loader,
+        scheduler: Scheduler,
+        tokenizer: Tokenizer,
+        template: ChatTemplate,
+        defaults: GenerationDefaults,
+        vocab_size: int,
+        max_context: int,
+    ) -> None:
+        super().__init__(loader, scheduler)
+        self._tokenizer, self._template, self._defaults, self._vocab_size = (
+            tokenizer,
+            template,
+            defaults,
+            vocab_size,
+        )
+        self.max_context = max_context
+
+    @classmethod
+    async def load(
+        cls, source: Source, *, max_context: int | None = None, **options: Unpack[LoadOptions]
+    ) -> Self:
+        """Load from a Hub id or a folder. `max_context` lowers the model's limit on prompt plus new tokens."""
+        loader = await Loader.start(source, options)
+        model = await loader.model("Decoder")
+        context = int(_number("max_context", max_context, model.context, 2, model.context, Integral))
+        defaults = await loader.read(GenerationDefaults.read)
+        tokenizer = await loader.tokenizer()
+        template = await loader.read(lambda checkpoint: ChatTemplate.load(checkpoint, tokenizer))
+        await loader.weights(model)
+        scheduler = await loader.device.run(partial(Scheduler.start, loader, model, context))
+        return cls(loader, scheduler, tokenizer, template, defaults, model.vocab_size, context)
+
+    async def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Completion:
+        """Continue a text or a list of token ids, or answer a list of chat messages."""
+        async with Stream(
+            self, partial(self._sequence, _snapshot(prompt), options), keeps_pieces=False
+        ) as stream:
+            async for _ in stream:
+                pass
+        return stream.result
+
+    def stream(self, prompt: Prompt, **options: Unpack[Options]) -> "Stream":
+        """The text of `generate`, piece by piece. Nothing happens until it is entered or read."""
+        return Stream(self, partial(self._sequence, _snapshot(prompt), options))
+
+    async def count_tokens(self, prompt: Prompt) -> int:
+        return len(await in_thread(partial(self._ids, _snapshot(prompt))))
+
+    def _ids(self, prompt: str | list[Any]) -> list[int]:
+        if isinstance(prompt, str):
+            ids = self._tokenizer.encode(check_text(prompt, "the prompt"))
+        else:
+            ids = self._template.encode(prompt) if prompt and isinstance(prompt[0], Mapping) else prompt
+        if not ids:
+            raise InputError("the prompt is empty; give it at least one token")
+        return check_ids(ids, self._vocab_size).tolist()
+
+    def _sequence(self, prompt: str | list[Any], options: Options) -> tuple[decoding.Sequence, int]:
+        """A checked request, and how many of its tokens must fit in memory. This blocks."""
+        if unknown := options.keys() - Options.__annotations__.keys():
+            raise InputTypeError(
+                f"there is no option {unknown.pop()!r}; there are {', '.join(Options.__annotations__)}"
+            )
+        defaults = self._defaults
+
+        def number(name: str, default: float, low: float, high: float, kind: type = Real) -> Any:
+            return _number(name, options.get(name), default, low, high, kind)
+
+        temperature = number("temperature", defaults.temperature, 0, 1e6)
+        sampling = Sampling(
+            temperature and max(temperature, COLDEST),
+            number("top_p", defaults.top_p, 0, 1),
+            min(number("top_k", defaults.top_k, 0, 2**63, Integral), self._vocab_size),
+            number("repetition_penalty", defaults.repetition_penalty, 1e-6, 1e6),
+            number("seed", secrets.randbits(64), -(2**63), 2**64 - 1, Integral) % 2**64,
+        )
+        max_tokens = number("max_tokens", defaults.max_tokens or 0, 1, 2**63, Integral)
+        ids = self._ids(prompt)
+        if len(ids) >= self.max_context:
+            raise InputError(
+                f"the prompt has {len(ids):,} tokens, which leaves no room in a context of {self.max_context:,}; shorten it"
+            )
+        length = min(len(ids) + (max_tokens or self.max_context), self.max_context)
+        stop = options.get("stop")
+        detokenizer = Detokenizer(self._tokenizer, ids, () if stop is None else stop)
+        ends = frozenset() if options.get("ignore_eos") else defaults.eos_ids
+        return decoding.Sequence(
+            ids, length, sampling, ends, detokenizer, None
+        ), length - 1 if max_tokens else len(ids)
+
+
+def _snapshot(prompt: object) -> str | list[Any]:
+    return (
+        prompt
+        if isinstance(prompt, str)
+        else as_list(prompt, "a text, a list of token ids or a list of messages")
+    )
+
+
+def _number(name: str, value: Any, default: float, low: float, high: float, kind: type) -> float:
+    if value is None:
+        return default
+    described = "an integer" if kind is Integral else "a number"
+    if not isinstance(value, kind) or isinstance(value, bool):
+        raise InputTypeError(f"{name} must be {described}, not {value!r:.60}")
+    number: Any = value
+    if not low <= number <= high:
+        raise InputError(f"{name} must be {described} from {low:,} to {high:,}, not {value!r:.60}")
+    return int(number) if kind is Integral else float(number)
+
+
+class Stream:
+    """An async iterator of text. Closing it, dropping it or cancelling a read ends its request."""
+
+    def __init__(
+        self,
+        generator: Generator,
+        build: Callable[[], tuple[decoding.Sequence, int]],
+        keeps_pieces: bool = True,
+    ) -> None:
+        self._post, self._scheduler = generator.device.worker.post, generator._engine
+        self._build, self._keeps_pieces = build, keeps_pieces
+        self._sequence: decoding.Sequence | None = None
+        self._unread: deque[str] = deque()
+        self._closed = self._busy = False
+
+    @property
+    def result(self) -> Completion:
+        """What `generate` would have returned, once the stream has been read to its end."""
+        outcome = self._sequence and self._sequence.outcome
+        if not isinstance(outcome, Completion):
+            raise UsageError("this stream did not run to its end, so it has no result")
+        return outcome
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> str:
+        if self._busy:
+            raise UsageError("another task is already reading this stream")
+        self._busy = True
+        try:
+            return await self._next()
+        except BaseException:
+            self._end()
+            raise
+        finally:
+            self._busy = False
+
+    async def _next(self) -> str:
+        if self._closed:
+            raise StopAsyncIteration
+        sequence = await self._start()
+        if self._unread:
+            await anyio.lowlevel.checkpoint_if_cancelled()
+        while True:
+            waiter: Reply[None] = Reply()
+            sequence.waiter = waiter  # Set before looking, so that no news can slip between.
+            outcome = sequence.outcome
+            if self._unread:
+                piece = self._unread.popleft()
+                if len(self._unread) == MAX_UNREAD // 2:
+                    self._post(self._scheduler.wake)
+                return piece
+            if outcome:
+                raise outcome if isinstance(outcome, Exception) else StopAsyncIteration
+            await waiter.wait()
+
+    async def _start(self) -> decoding.Sequence:
+        if self._sequence is None:
+            sequence, needed = await in_thread(self._build)
+            if self._closed:
+                raise ClosedError("this stream was closed")
+            sequence.unread = self._unread if self._keeps_pieces else None
+            self._sequence = sequence
+            accepted: Reply[None] = Reply()
+
+            def add(scheduler: Scheduler = self._scheduler) -> None:
+                scheduler.add(sequence, needed)
+                accepted.fail(sequence.outcome) if isinstance(sequence.outcome, Exception) else accepted.set(
+                    None
+                )
+
+            self._post(add)
+            await accepted.wait()
+        return self._sequence
+
+    def _end(self) -> None:
+        sequence, self._closed = self._sequence, True
+        if sequence and not sequence.outcome:
+            self._post(partial(self._scheduler.remove, sequence, ClosedError("this stream was closed")))
+
+    async def aclose(self) -> None:
+        """End the request, and wait until its memory is free."""
+        running = self._sequence and not self._sequence.outcome
+        self._end()
+        if running:
+            done: Reply[None] = Reply()
+            self._post(partial(done.set, None))
+            await done.wait()
+
+    async def __aenter__(self) -> Self:
+        try:
+            await self._start()
+        except BaseException:
+            self._end()
+            raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
+
+    def __del__(self) -> None:
+        if not self._closed:
+            with contextlib.suppress(UsageError):  # In a forked child.
+                self._end()

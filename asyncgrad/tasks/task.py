@@ -1,0 +1,209 @@
+"""What every task shares: how it is loaded, and how it is closed."""
+
+import asyncio
+import logging
+import os
+import threading
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
+from importlib import import_module
+from pathlib import Path
+from pkgutil import iter_modules
+from typing import Any, Protocol, Self, TypeAlias, TypedDict, TypeVar
+
+import anyio.to_thread
+
+from asyncgrad.checkpoint.config import Config
+from asyncgrad.checkpoint.source import Checkpoint, Progress, find_checkpoint
+from asyncgrad.checkpoint.weights import load_module, read_headers
+from asyncgrad.device import Device, DeviceLike
+from asyncgrad.errors import AsyncgradError, ClosedError, InputTypeError, UnsupportedError
+from asyncgrad.nn import Module
+from asyncgrad.nn.precision import check_dtype
+from asyncgrad.runtime.worker import Inbox
+from asyncgrad.tasks.progress import ProgressBars
+from asyncgrad.tasks.tokenizer import Tokenizer
+
+T = TypeVar("T")
+Source: TypeAlias = str | os.PathLike[str]
+Architecture: TypeAlias = Callable[[Config], Module]
+
+MAX_WAITING = 65536  # Requests for one model.
+
+logger = logging.getLogger("asyncgrad")
+
+
+class LoadOptions(TypedDict, total=False):
+    device: DeviceLike
+    dtype: str | None
+    revision: str | None
+    refresh: bool
+    progress: bool | Progress | None
+    architecture: Architecture | None
+
+
+class Engine(Protocol):
+    def close(self) -> None:
+        """On the device's thread: fail every call in flight with `closed()`, and drop all device memory."""
+
+
+def closed() -> ClosedError:
+    return ClosedError("this model is closed; load it again to use it")
+
+
+def own_copy(error: Exception) -> Exception:
+    """Each caller adds its own frames to what it raises, and ours would keep device memory alive."""
+    return type(error)(*error.args) if isinstance(error, AsyncgradError) else error
+
+
+class Task:
+    """Any number of tasks, threads and event loops may share one, and any of them may close it."""
+
+    def __init__(self, loader: "Loader", engine: Engine) -> None:
+        self.device, self.revision = loader.device, loader.checkpoint.revision
+        self._name, self._engine = loader.checkpoint.name, engine
+
+    async def aclose(self) -> None:
+        """Free the model's memory. Calls in flight raise ClosedError. The device stays open."""
+
+        async def close() -> None:
+            self._engine.close()
+
+        await self.device.worker.call(close)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self._name} on {self.device.name}>"
+
+
+class Loader:
+    """The steps of a task's `load`. Progress is reported on the caller's event loop."""
+
+    checkpoint: Checkpoint
+
+    def __init__(
+        self,
+        device: DeviceLike = "auto",
+        dtype: str | None = None,
+        revision: str | None = None,
+        refresh: bool = False,
+        progress: bool | Progress | None = None,
+        architecture: Architecture | None = None,
+    ) -> None:
+        check_dtype(dtype)
+        if not (progress is None or isinstance(progress, bool) or callable(progress)):
+            raise InputTypeError(
+                f"progress must be True or a function of (stage, done, total), not {progress!r}"
+            )
+        self.device, self.dtype = Device.get(device), dtype
+        self._find = partial(find_checkpoint, revision=revision, refresh=refresh)
+        self._progress = ProgressBars() if progress is True else progress or None
+        self._architecture, self._inbox = architecture, Inbox.current()
+
+    @classmethod
+    async def start(cls, source: Source, options: LoadOptions) -> Self:
+        """Find or download the checkpoint, while the device opens."""
+        if unknown := options.keys() - LoadOptions.__annotations__.keys():
+            raise InputTypeError(f"load() has no option {unknown.pop()!r}")
+        loader, cancelled = cls(**options), threading.Event()
+        loader.device.open_soon()
+        try:
+            loader.checkpoint = await in_thread(
+                partial(loader._find, source, progress=loader.report, cancelled=cancelled)
+            )
+        finally:
+            cancelled.set()
+        return loader
+
+    def report(self, stage: str, done: int, total: int) -> None:
+        if self._progress:
+            self._inbox.post(partial(self._tell, stage, done, total))
+
+    def _tell(self, stage: str, done: int, total: int) -> None:
+        try:
+            if self._progress:
+                self._progress(stage, done, total)
+        except Exception:
+            self._progress = None
+            logger.exception("the progress callback failed, and will not be called again")
+
+    async def read(self, reader: Callable[[Checkpoint], T]) -> T:
+        return await in_thread(partial(reader, self.checkpoint))
+
+    async def model(self, role: str) -> Module:
+        """The architecture's class named `role`, built from config.json, with no weights yet."""
+        config = self.checkpoint.config
+        config.choice("quantization_config", None)
+        return await in_thread(lambda: (self._architecture or _architecture(self.checkpoint, role))(config))
+
+    async def tokenizer(self, lowercase: bool = False) -> Tokenizer:
+        self._tell("tokenizer", 0, 1)
+        tokenizer = await self.read(partial(Tokenizer.load, lowercase=lowercase))
+        self._tell("tokenizer", 1, 1)
+        return tokenizer
+
+    async def weights(self, module: Module, folder: Path | None = None) -> None:
+        found = await in_thread(partial(read_headers, folder or self.checkpoint.folder))
+        report = partial(self.report, "weights")
+        await self.device.run(lambda _: load_module(module, found, self.device, self.dtype, report))
+
+    async def record(
+        self, sizes: Sequence[int], required: int, record: Callable[[int], Awaitable[T]]
+    ) -> dict[int, T]:
+        """On the device's thread: a capture for each size, so that no later call compiles anything.
+
+        Sizes above `required` only make large batches faster, so under a memory limit they must fit easily.
+        """
+        allocator, captures = self.device.backend.allocator, {}
+        self.report("compile", 0, len(sizes))
+
+        async def one(size: int) -> None:
+            captures[size] = await record(size)
+            self.report("compile", len(captures), len(sizes))
+
+        if allocator.limit is None:
+            try:
+                async with asyncio.TaskGroup() as group:
+                    for size in sizes:
+                        group.create_task(one(size))
+            except ExceptionGroup as failures:
+                captures.clear()
+                raise failures.exceptions[0] from None
+        else:
+            each = 0.0
+            for size in sizes:
+                if size <= required or each * size < allocator.room() / 4:
+                    before = allocator.room()
+                    await one(size)
+                    each = (before - allocator.room()) / size
+            self.report("compile", len(sizes), len(sizes))
+        return dict(sorted(captures.items()))
+
+
+async def in_thread(work: Callable[[], T]) -> T:
+    """A cancelled caller returns at once, and the thread's result is dropped."""
+    return await anyio.to_thread.run_sync(work, abandon_on_cancel=True)
+
+
+def _architecture(checkpoint: Checkpoint, role: str) -> Architecture:
+    kind = str(checkpoint.config["model_type"])
+    known: dict[str, Any] = {}
+    names = [
+        found.name
+        for found in iter_modules(import_module("asyncgrad.models").__path__)
+        if found.name[0] != "_"
+    ]
+    for name in sorted(names, key=lambda name: name != kind.replace("-", "_")):
+        if found := getattr(import_module(f"asyncgrad.models.{name}"), role, None):
+            if name == kind.replace("-", "_"):
+                return found  # type: ignore[no-any-return]
+            known[name.replace("_", "-")] = found
+    raise UnsupportedError(
+        f"{checkpoint.name} is a {kind!r} model, which this task cannot run; "
+        f"use one of type {', '.join(known)}, or pass your own class as architecture="
+    )

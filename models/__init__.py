@@ -1,0 +1,1 @@
+"""One file for each architecture, named after the `model_type` in config.json."""
