@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -11,9 +12,11 @@ import wgpu
 from asyncgrad.backends.webgpu import native
 from asyncgrad.backends.webgpu.wgsl.choose import get_kernel
 from asyncgrad.backends.webgpu.wgsl.shader import Source
-from asyncgrad.backends.webgpu.wgsl.tiles import Target
+from asyncgrad.backends.webgpu.wgsl.tiles import Plan, Target
+from asyncgrad.backends.webgpu.winners import Winners
 from asyncgrad.errors import CompileError
 from asyncgrad.ir.kernel import Kernel
+from asyncgrad.ir.node import Op
 from asyncgrad.runtime.compiler import Compiler, Program
 
 
@@ -30,10 +33,15 @@ class WebGPUCompiler(Compiler):
         info = device.adapter.info
         super().__init__(f"{info['device']} {info['backend_type']} {info['description']}")
         self.device, self.target = device, target
-        self._threads = ThreadPoolExecutor(min(os.cpu_count() or 1, 8), "asyncgrad compiler")
+        self._threads = ThreadPoolExecutor(min(os.cpu_count() or 1, 16), "asyncgrad compiler")
+        self.tuner: Callable[[Kernel], Awaitable[Plan]] | None = None
+        self.winners = asyncio.get_running_loop().run_in_executor(self._threads, Winners, self.cachekey)
 
     async def compile(self, kernel: Kernel) -> WebGPUProgram:
-        return await self.build(get_kernel(kernel, self.target), kernel.name)
+        plan, winners = None, await self.winners
+        if kernel.anchor.op is Op.MATMUL:
+            plan = await self.tuner(kernel) if self.tuner else winners.get(kernel, self.target)
+        return await self.build(get_kernel(kernel, self.target, plan), kernel.name)
 
     async def build(self, source: Source, name: str) -> WebGPUProgram:
         try:
@@ -42,7 +50,8 @@ class WebGPUCompiler(Compiler):
             raise CompileError(f"the kernel {name!r} did not compile: {error}") from None
 
     def disassemble(self, kernel: Kernel) -> str:
-        return f"// {kernel.name}\n{get_kernel(kernel, self.target).code}"
+        plan = self.winners.result().get(kernel, self.target) if self.winners.done() else None
+        return f"// {kernel.name}\n{get_kernel(kernel, self.target, plan).code}"
 
     def _build(self, source: Source) -> WebGPUProgram:
         device = self.device

@@ -68,6 +68,8 @@ class Split(NamedTuple):
 
 Plan: TypeAlias = Tile | Split
 
+SKELETON_VERSION = 1  # Raise it when a change to the skeletons outdates what users have tuned.
+
 TILES = [
     Tile(*shape, depth, *each, buffers)
     for shape, each in [
@@ -100,7 +102,10 @@ def candidates(products: Products, target: Target, has_norm: bool) -> list[Plan]
         ]
     room = target.shared - NORM_BYTES * has_norm
     plans = [plan for plan in plans if plan.threads <= target.threads and plan.shared_floats * 4 <= room]
-    return sorted(plans, key=lambda plan: _cost(plan, products, target))
+    plans.sort(key=lambda plan: _cost(plan, products, target))
+    if target.kind == "CPU":  # A processor gains nothing from shared memory, or from splitting a sum.
+        plans.insert(0, Split(1, 64, min(products.rows.size, 8), 4, 4))
+    return plans
 
 
 def _run(operand: Node) -> int:
