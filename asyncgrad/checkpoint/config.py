@@ -104,6 +104,11 @@ class Config(Mapping[str, Any]):
         """The object under `key`, or an empty one."""
         return Config(self.get(key, {}), f"{key!r} in {self.origin}")
 
+    @property
+    def label_count(self) -> int:
+        """How many outputs a classifier has. transformers saves neither key when there are two."""
+        return len(self.section("id2label")) or self.size("num_labels", default=2)
+
     def invalid(self, key: str, expected: str) -> CheckpointError:
         return CheckpointError(f"{key!r} in {self.origin} must be {expected}, not {self.get(key)!r:.60}")
 

@@ -160,12 +160,11 @@ def _max_length(checkpoint: Checkpoint, encoder: Config) -> int:
 
 
 def _score_activation(config: Config, model: Config) -> str:
-    labels = len(config.section("id2label")) or config.get("num_labels")
     return (
         _activation(model, "activation_fn")
         or _activation(config.section("sentence_transformers"), "activation_fn")
         or _activation(config, "sbert_ce_default_activation_function")
-        or ("sigmoid" if labels == 1 else "identity")
+        or ("sigmoid" if config.label_count == 1 else "identity")
     )
 
 
