@@ -48,6 +48,10 @@ class ChatTemplate:
             raise config.invalid("chat_template", "a Jinja template")
         return cls(source, tokenizer, checkpoint.name)
 
+    @property
+    def exists(self) -> bool:
+        return bool(self._source)
+
     def encode(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
         """The ids of the conversation, ending where the assistant's answer begins."""
         if not self._source:

@@ -93,6 +93,11 @@ class Generator(Task):
         """The text of `generate`, piece by piece. Nothing happens until it is entered or read."""
         return Stream(self, partial(self._sequence, _snapshot(prompt), options))
 
+    @property
+    def has_chat_template(self) -> bool:
+        """Whether a prompt may be a list of messages."""
+        return self._template.exists
+
     async def count_tokens(self, prompt: Prompt) -> int:
         return len(await in_thread(partial(self._ids, _snapshot(prompt))))
 
