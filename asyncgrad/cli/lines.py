@@ -1,0 +1,112 @@
+"""Run a model over any number of lines, in order and in constant memory."""
+
+import asyncio
+import os
+import re
+import sys
+from argparse import Namespace
+from collections.abc import Awaitable, Callable, Iterator
+from itertools import chain
+from typing import Any, NamedTuple, TypeVar
+
+from asyncgrad.cli.common import shows_progress
+from asyncgrad.cli.files import Input
+from asyncgrad.errors import InputError
+from asyncgrad.tasks.task import in_thread
+
+T = TypeVar("T")
+
+CHUNK = 1024  # Lines in one call to the model.
+CHUNKS_AHEAD = 3  # Enough that the device has work while we read and write.
+
+
+class Chunk(NamedTuple):
+    start: int  # The index of its first line.
+    texts: list[str]
+
+
+class Lines:
+    """A command's texts: its arguments, or else the lines of --input or stdin."""
+
+    def __init__(self, args: Namespace) -> None:
+        self._shows_progress = shows_progress(args)
+        self.input: Input | None = None
+        self._blocks: Iterator[list[str]] = iter([args.texts])
+        if args.texts and args.input:
+            raise InputError("give texts as arguments or in --input, not both")
+        if args.texts in ([], ["-"]):
+            self.input = Input(args.input)
+            self._blocks = self.input.blocks()
+            if self.input.file.isatty():
+                print("Type one text on each line. End the input to finish.", file=sys.stderr)
+                self._shows_progress = False
+        elif os.path.isfile(args.texts[0]) and args.texts[0].endswith(".txt"):
+            print(f"asyncgrad: warning: to read {args.texts[0]}, put --input before it", file=sys.stderr)
+
+    async def first(self) -> str:
+        """A look at the first text, which stays to be read."""
+        block: list[str] = await in_thread(lambda: next(self._blocks, []))
+        self._blocks = chain([block], self._blocks)
+        return block[0] if block else ""
+
+    async def map(
+        self,
+        compute: Callable[[list[str]], Awaitable[T]],
+        write: Callable[[Chunk, T], object],
+        size: int = CHUNK,
+    ) -> None:
+        """Compute several chunks at once, and write each as soon as it and those before it are done."""
+        started: asyncio.Queue[tuple[Chunk, asyncio.Future[T]] | None] = asyncio.Queue()
+        room = asyncio.Semaphore(CHUNKS_AHEAD + 1)
+
+        async def read() -> None:
+            try:
+                chunks = self._chunks(size)
+                while await room.acquire() and (chunk := await in_thread(lambda: next(chunks, None))):
+                    started.put_nowait((chunk, asyncio.ensure_future(compute(chunk.texts))))
+            finally:
+                started.put_nowait(None)
+
+        reading, bar = asyncio.create_task(read()), self._bar()
+        try:
+            while entry := await started.get():
+                chunk, result = entry
+                write(chunk, await self._located(chunk, result))
+                room.release()
+                if bar is not None:
+                    bar.update(len(chunk.texts))
+            await reading
+        finally:
+            left: list[asyncio.Future[Any]] = [reading]
+            while not started.empty():
+                if entry := started.get_nowait():
+                    left.append(entry[1])
+            for work in left:
+                work.cancel()
+            await asyncio.gather(*left, return_exceptions=True)
+            if bar is not None:
+                bar.close()
+
+    def _chunks(self, size: int) -> Iterator[Chunk]:
+        start = 0
+        for block in self._blocks:
+            for place in range(0, len(block), size):
+                yield Chunk(start + place, block[place : place + size])
+            start += len(block)
+
+    async def _located(self, chunk: Chunk, result: Awaitable[T]) -> T:
+        """The library counts a bad item from the start of its call; a user needs its line."""
+        try:
+            return await result
+        except InputError as error:
+            if not (item := re.match(r"item (\d+): (.*)", str(error), re.DOTALL)):
+                raise
+            where = f"{self.input.name}, line" if self.input else "input"
+            raise InputError(f"{where} {chunk.start + int(item[1]) + 1}: {item[2]}") from None
+
+    def _bar(self) -> Any:
+        if not self._shows_progress:
+            return None
+        from tqdm import tqdm
+
+        return tqdm(unit=" lines", unit_scale=True, leave=False)
