@@ -27,6 +27,10 @@ if TYPE_CHECKING:
     from asyncgrad.device import Device
     from asyncgrad.tasks.embedder import Embedder
     from asyncgrad.tasks.generator import Completion, Generator, Stream
+    from asyncgrad.tasks.image_classifier import ImageClassifier
+    from asyncgrad.tasks.labels import Label
+    from asyncgrad.tasks.reranker import Reranker
+    from asyncgrad.tasks.text_classifier import TextClassifier
     from asyncgrad.tensor import Tensor
 
 __all__ = [
@@ -40,15 +44,19 @@ __all__ = [
     "DeviceLostError",
     "Embedder",
     "Generator",
+    "ImageClassifier",
     "InputError",
     "InputTypeError",
+    "Label",
     "MissingExtraError",
     "OutOfMemoryError",
     "OutOfRangeError",
     "OverloadedError",
+    "Reranker",
     "ShapeError",
     "Stream",
     "Tensor",
+    "TextClassifier",
     "UnsupportedError",
     "UsageError",
     "load_safetensors",
@@ -60,8 +68,12 @@ _HOMES = {
     "Device": "device",
     "Embedder": "tasks.embedder",
     "Generator": "tasks.generator",
+    "ImageClassifier": "tasks.image_classifier",
+    "Label": "tasks.labels",
+    "Reranker": "tasks.reranker",
     "Stream": "tasks.generator",
     "Tensor": "tensor",
+    "TextClassifier": "tasks.text_classifier",
     "load_safetensors": "checkpoint.weights",
 }
 

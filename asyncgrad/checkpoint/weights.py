@@ -133,6 +133,8 @@ async def load_module(
         weight.node = owner.stored(weight, tensor, dtype).node
         await realize(ops.storage(weight.node, backend.widens), backend, LASTING)
         report(done := done + stored.nbytes, total)
+    owners = dict.fromkeys(owner for _, _, owner in wanted)
+    await realize([tensor.node for owner in owners for tensor in owner.derived()], backend, LASTING)
 
 
 def _spellings(name: str, module: Module) -> Iterable[str]:

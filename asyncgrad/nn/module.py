@@ -1,6 +1,6 @@
 """A tree of layers whose weights are loaded strictly by name."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from asyncgrad.errors import CheckpointError
@@ -27,6 +27,7 @@ class Module:
     """
 
     path = ""  # For the profiler. It is set when the module is loaded.
+    ignored: tuple[str, ...] = ()  # What PyTorch saves for this layer, but only training uses.
 
     def __init__(self, /, **children: Any) -> None:
         vars(self).update(children)
@@ -62,6 +63,10 @@ class Module:
         """The form in which this layer keeps the values for one of its parameters."""
         return values
 
+    def derived(self) -> Iterable[Tensor]:
+        """Tensors that this layer makes from its parameters alone, which are computed once, at load."""
+        return ()
+
     def load_state_dict(self, weights: Mapping[str, Tensor]) -> None:
         """Give every parameter its values. A missing, unexpected or misshapen one changes nothing and raises."""
         wanted = list(self.weights())
@@ -69,7 +74,8 @@ class Module:
             {name: weight.shape for name, weight, _ in wanted},
             {name: weights[name].shape for name in weights},
         )
-        if unexpected := sorted(weights.keys() - {name for name, _, _ in wanted}):
+        ignored = {f"{owner.path}.{name}".lstrip(".") for _, _, owner in wanted for name in owner.ignored}
+        if unexpected := sorted(weights.keys() - {name for name, _, _ in wanted} - ignored):
             raise CheckpointError(f"{type(self).__name__} has no parameter for {_listed(unexpected)}")
         for name, weight, owner in wanted:
             weight.node = owner.stored(weight, weights[name], None).node

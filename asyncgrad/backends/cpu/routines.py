@@ -67,7 +67,7 @@ def segment_reduce(name: str, x: Array, ranges: Array) -> Array:
 def attention(scale: float, q: Array, k: Array, v: Array, ranges: Array, bias: Array | None = None) -> Array:
     heads, kv_heads = q.shape[1], k.shape[1]
     result = np.zeros((len(q), heads, v.shape[2]), F32)
-    starts, ends = ranges.clip(0, len(k)).T
+    starts, ends = ranges[: len(q)].clip(0, len(k)).T
     # Neighbours that start at the same key share one product.
     cuts = {0, len(q), *(np.flatnonzero(np.diff(starts)) + 1).tolist()}
     for first, last in pairwise(sorted(cuts)):
