@@ -7,28 +7,30 @@ from asyncgrad.checkpoint.config import Config
 from asyncgrad.functional import concatenate
 from asyncgrad.tensor import Tensor
 
-from ._blocks import activation
+from ._blocks import activation, output_layer, split_heads
 
 
 class Rotary(nn.Module):
-    def __init__(self, config: Config, size: int) -> None:
+    def __init__(self, config: Config, size: int, context: int) -> None:
         # transformers 4 keeps the base at the top and the rest in rope_scaling; 5 has rope_parameters.
         rope = config.section("rope_scaling") or config.section("rope_parameters")
-        base = rope.number("rope_theta", config.number("rope_theta", 10000))
+        for key in ("full_attention", "sliding_attention"):  # Settings for each kind of layer.
+            rope.choice(key, None)
         for place in (config, rope):
             place.choice("partial_rotary_factor", 1)
+        base = rope.positive("rope_theta", config.positive("rope_theta", 10000))
         frequencies = 1 / np.float32(base) ** (np.arange(0, size, 2, dtype=np.float32) / size)
         kind = rope.choice("rope_type" if "rope_type" in rope else "type", "default", "linear", "llama3")
         if kind == "linear":
-            frequencies /= rope["factor"]
+            frequencies /= rope.positive("factor")
         elif kind == "llama3":  # Slow waves are stretched, fast ones kept, and those between blended.
-            low, high = rope["low_freq_factor"], rope["high_freq_factor"]
-            turns = rope.size("original_max_position_embeddings") * frequencies / (2 * np.pi)
-            kept = np.clip((turns - low) / (high - low), 0, 1)
-            frequencies = (1 - kept) * frequencies / rope["factor"] + kept * frequencies
-        self.frequencies = Tensor(
-            np.concatenate([-frequencies, frequencies])
-        )  # The first half turns backwards.
+            low, high = rope.positive("low_freq_factor"), rope.positive("high_freq_factor")
+            key = "original_max_position_embeddings"
+            turns = config.size(key, default=rope.size(key, default=context)) * frequencies / (2 * np.pi)
+            kept = np.clip((turns - low) / max(high - low, 1e-9), 0, 1)
+            frequencies = (1 - kept) * frequencies / rope.positive("factor") + kept * frequencies
+        # The first half turns backwards.
+        self.frequencies = Tensor(np.concatenate([-frequencies, frequencies]))
 
     def forward(self, positions: Tensor) -> Tensor:
         angles = positions[:, None, None] * self.frequencies
@@ -39,22 +41,33 @@ def rotate(x: Tensor, turns: Tensor) -> Tensor:
     return x * turns[:, :1] + x.swap_halves() * turns[:, 1:]
 
 
+def norm(config: Config, size: int) -> nn.RMSNorm:
+    return nn.RMSNorm(size, config.number("rms_norm_eps", 1e-6))
+
+
 class Attention(nn.Module):
+    window: int | None = None
+
     def __init__(self, config: Config, number: int, kv_heads: int, size: int) -> None:
         width, heads = config.size("hidden_size"), config.size("num_attention_heads")
-        bias = config.choice("attention_bias", False, True)
+        input_bias, output_bias = self.biases(config)
         self.number, self.size = number, size
-        self.q_proj = nn.Linear(width, heads * size, bias)
-        self.k_proj = nn.Linear(width, kv_heads * size, bias)
-        self.v_proj = nn.Linear(width, kv_heads * size, bias)
-        self.o_proj = nn.Linear(heads * size, width, bias)
+        self.q_proj = nn.Linear(width, heads * size, input_bias)
+        self.k_proj = nn.Linear(width, kv_heads * size, input_bias)
+        self.v_proj = nn.Linear(width, kv_heads * size, input_bias)
+        self.o_proj = nn.Linear(heads * size, width, output_bias)
+
+    def biases(self, config: Config) -> tuple[bool, bool]:
+        """Whether the projections into and out of the heads have one."""
+        bias = config.choice("attention_bias", False, True)
+        return bias, bias
+
+    def project(self, x: Tensor) -> list[Tensor]:
+        return [split_heads(layer(x), self.size) for layer in (self.q_proj, self.k_proj, self.v_proj)]
 
     def forward(self, x: Tensor, turns: Tensor, cache: nn.KVCache) -> Tensor:
-        q, k, v = (
-            project(x).reshape(x.shape[0], -1, self.size)
-            for project in (self.q_proj, self.k_proj, self.v_proj)
-        )
-        mixed = cache.attend(self.number, rotate(q, turns), rotate(k, turns), v)  # (tokens, heads, head_dim)
+        q, k, v = self.project(x)  # (tokens, heads or kv_heads, head_dim)
+        mixed = cache.attend(self.number, rotate(q, turns), rotate(k, turns), v, window=self.window)
         return self.o_proj(mixed.reshape(x.shape[0], -1))
 
 
@@ -70,14 +83,11 @@ class MLP(nn.Module):
         return self.down_proj(self.activation(self.gate_proj(x)) * self.up_proj(x))
 
 
-def norm(config: Config) -> nn.RMSNorm:
-    return nn.RMSNorm(config.size("hidden_size"), config.number("rms_norm_eps", 1e-6))
-
-
 class Layer(nn.Module):
-    def __init__(self, config: Config, attention: nn.Module) -> None:
-        self.input_layernorm, self.self_attn = norm(config), attention
-        self.post_attention_layernorm, self.mlp = norm(config), MLP(config)
+    def __init__(self, config: Config, attention: Attention) -> None:
+        width = config.size("hidden_size")
+        self.input_layernorm, self.self_attn = norm(config, width), attention
+        self.post_attention_layernorm, self.mlp = norm(config, width), MLP(config)
 
     def forward(self, x: Tensor, turns: Tensor, cache: nn.KVCache) -> Tensor:
         x = x + self.self_attn(self.input_layernorm(x), turns, cache)
@@ -86,30 +96,30 @@ class Layer(nn.Module):
 
 class Decoder(nn.Module):
     prefix = "model."
+    attention = Attention
+    default_context = 2048
+    default_head_size: int | None = None
 
     def __init__(self, config: Config) -> None:
+        config.choice("is_causal", True)
         width, heads = config.size("hidden_size"), config.size("num_attention_heads")
-        self.vocab_size, self.context = (
-            config.size("vocab_size"),
-            config.size("max_position_embeddings", default=2048),
-        )
-        kv_heads, size = (
-            config.size("num_key_value_heads", default=heads),
-            config.size("head_dim", default=width // heads),
-        )
-        self.cache_shape = config.size("num_hidden_layers"), kv_heads, size
-        self.rotary = Rotary(config, size)
+        layers, kv_heads = config.size("num_hidden_layers"), config.size("num_key_value_heads", default=heads)
+        if heads % kv_heads:
+            raise config.invalid("num_key_value_heads", f"a divisor of the number of heads, {heads}")
+        size = config.size("head_dim", default=self.default_head_size or width // heads)
+        self.vocab_size = config.size("vocab_size")
+        self.context = config.size("max_position_embeddings", default=self.default_context)
+        self.cache_shape = layers, kv_heads, size
+        self.rotary = Rotary(config, size, self.context)
         self.model = nn.Module(
             embed_tokens=nn.Embedding(self.vocab_size, width),
             layers=[
-                Layer(config, Attention(config, number, kv_heads, size))
-                for number in range(self.cache_shape[0])
+                Layer(config, self.attention(config, number, kv_heads, size)) for number in range(layers)
             ],
-            norm=norm(config),
+            norm=norm(config, width),
         )
-        tied = config.choice("tie_word_embeddings", False, True)
-        self.lm_head = (
-            self.model.embed_tokens.as_linear if tied else nn.Linear(width, self.vocab_size, bias=False)
+        self.lm_head = output_layer(
+            self.model.embed_tokens, config.choice("tie_word_embeddings", False, True)
         )
 
     def forward(self, ids: Tensor, positions: Tensor, cache: nn.KVCache, last: Tensor) -> Tensor:

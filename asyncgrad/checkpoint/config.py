@@ -93,6 +93,13 @@ class Config(Mapping[str, Any]):
             raise self.invalid(key, f"a number from 0 to {most:g}")
         return float(value)
 
+    def positive(self, key: str, default: float | None = None) -> float:
+        """The number above 0 under `key`."""
+        value = self[key] if default is None else self.get(key, default)
+        if type(value) not in (int, float) or not 0 < value <= 1e30:
+            raise self.invalid(key, "a number above 0")
+        return float(value)
+
     def choice(self, key: str, *allowed: T) -> T:
         """The value under `key`, which must be one of `allowed`. The first of them is the default."""
         value: T = self.get(key, allowed[0])

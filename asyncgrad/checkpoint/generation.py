@@ -60,15 +60,12 @@ class GenerationDefaults:
         eos_ids = eos if isinstance(eos, list) else [eos]
         if any(type(token) is not int for token in eos_ids):
             raise with_eos.invalid("eos_token_id", "a token id or a list of them")
-        penalty = config.number("repetition_penalty", 1.0)
-        if penalty == 0:
-            raise config.invalid("repetition_penalty", "above 0")
         samples = config.choice("do_sample", False, True)
         return cls(
             eos_ids=frozenset(eos_ids),
             temperature=config.number("temperature", 1.0) if samples else 0.0,
             top_k=int(config.number("top_k", SAMPLING_TOP_K if samples else 0)),
             top_p=config.number("top_p", 1.0, most=1),
-            repetition_penalty=penalty,
+            repetition_penalty=config.positive("repetition_penalty", 1.0),
             max_tokens=config.size("max_new_tokens") if "max_new_tokens" in config else None,
         )

@@ -12,7 +12,7 @@ TOKEN_FIELDS = ("content", "single_word", "lstrip", "rstrip", "normalized", "spe
 # A family is the name of a transformers class, less "Tokenizer".
 FAMILY_OF_MODEL = {
     "bert": "Bert",
-    "distilbert": "Bert",
+    "distilbert": "DistilBert",
     "gpt2": "GPT2",
     "mpnet": "MPNet",
     "qwen2": "Qwen2",
@@ -32,12 +32,14 @@ DEFAULT_TOKENS = {
     "Roberta": _ROBERTA,
     "XLMRoberta": _ROBERTA,
 }
+WITH_TYPE_IDS = ("Bert", "Electra", "MobileBert", "SqueezeBert")
 ROLES = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
 
 
 @dataclass(frozen=True)
 class TokenizerSettings:
     config: Config
+    gives_type_ids: bool  # If not, both texts of a pair have type 0.
     family: str  # One that is not in DEFAULT_TOKENS is defined by its tokenizer.json alone.
     named_tokens: dict[str, str]
     added_tokens: list[Token]  # In the order of their ids. These override tokenizer.json's.
@@ -46,7 +48,9 @@ class TokenizerSettings:
     @classmethod
     def read(cls, checkpoint: Checkpoint) -> "TokenizerSettings":
         config = checkpoint.read("tokenizer_config.json")
-        family = _family(checkpoint.config, config)
+        declared = _declared_family(checkpoint.config, config)
+        family = declared.replace("DistilBert", "Bert")
+        inputs = config.get("model_input_names", ["token_type_ids"] if declared in WITH_TYPE_IDS else [])
         defaults = DEFAULT_TOKENS.get(family, {})
         listed = config.section("added_tokens_decoder")
         older = {} if listed else checkpoint.read("special_tokens_map.json")
@@ -63,15 +67,16 @@ class TokenizerSettings:
         if not listed and not (checkpoint.folder / "tokenizer.json").exists():
             ids, by_content = checkpoint.read("added_tokens.json"), {t["content"]: t for t in special}
             added = [by_content.get(text, {"content": text}) for text in sorted(ids, key=ids.__getitem__)]
-        return cls(config, family, {key: token["content"] for key, token in named.items()}, added, special)
+        contents = {key: token["content"] for key, token in named.items()}
+        return cls(config, "token_type_ids" in inputs, family, contents, added, special)
 
 
-def _family(model: Config, tokenizer: Config) -> str:
+def _declared_family(model: Config, tokenizer: Config) -> str:
     usual = FAMILY_OF_MODEL.get(str(model.get("model_type")), "")
     declared = tokenizer.get("tokenizer_class") or model.get("tokenizer_class")
     if not declared or model.get("model_type") == "qwen2":  # Many Qwen2 checkpoints declare the wrong class.
         return usual
-    return str(declared).removesuffix("Fast").removesuffix("Tokenizer").replace("DistilBert", "Bert")
+    return str(declared).removesuffix("Fast").removesuffix("Tokenizer")
 
 
 def _token(value: object, config: Config) -> Token:

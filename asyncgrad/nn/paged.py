@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from asyncgrad.functional import packed_attention, scatter
+from asyncgrad.functional import concatenate, packed_attention, scatter
 from asyncgrad.tensor import Tensor
 
 PAGE = 16  # Tokens.
@@ -19,10 +19,24 @@ class KVCache:
         self.pools = list(pools)  # Each is (slots, kv_heads, head_dim).
         self._slots, self._pages, self._ranges = slots, pages, ranges
 
-    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None = None) -> Tensor:
-        """Keep the new keys and values, and attend causally. All three are (tokens, heads, head_dim)."""
+    def attend(
+        self,
+        layer: int,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        scale: float | None = None,
+        window: int | None = None,
+    ) -> Tensor:
+        """Keep the new keys and values, and attend causally. All three are (tokens, heads, head_dim).
+
+        With a `window`, a token sees only that many of the latest tokens, itself included.
+        """
+        ranges = self._ranges
+        if window:
+            ranges = concatenate([ranges[:, :1].maximum(ranges[:, 1:] - window), ranges[:, 1:]], 1)
         keys, values = self._extended(2 * layer, k), self._extended(2 * layer + 1, v)
-        return packed_attention(q, keys, values, self._ranges, scale=scale)
+        return packed_attention(q, keys, values, ranges, scale=scale)
 
     def _extended(self, place: int, new: Tensor) -> Tensor:
         pool = self.pools[place] = scatter(self.pools[place], self._slots, new)

@@ -1,17 +1,26 @@
 """Texts in, vectors out, as sentence-transformers gives them."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Self, Unpack
 
 import numpy as np
 
 from asyncgrad import nn
 from asyncgrad.checkpoint.sentence import Dense, Normalize, SentenceSettings
-from asyncgrad.errors import InputError
 from asyncgrad.functional import concatenate, segment_max, segment_sum
 from asyncgrad.ir.dtypes import F32, Array
 from asyncgrad.tasks.batcher import Batcher
-from asyncgrad.tasks.encoding import Batch, TextJob, TextOptions, TokenIds, Tokens, as_list
+from asyncgrad.tasks.encoding import (
+    Batch,
+    TextJob,
+    TextOptions,
+    TokenIds,
+    Tokens,
+    activated,
+    as_list,
+    choose_prompt,
+)
 from asyncgrad.tasks.task import Loader, LoadOptions, Source, Task, in_thread
 from asyncgrad.tasks.tokenizer import check_text
 from asyncgrad.tensor import Tensor
@@ -49,11 +58,8 @@ class Embedder(Task):
                 vectors = module(vectors)
             return vectors
 
-        return cls(
-            loader,
-            settings,
-            await TextJob.record(loader, tokenizer, encoder.vocab_size, settings.max_length, forward),
-        )
+        job = await TextJob.record(loader, tokenizer, encoder.vocab_size, settings.max_length, forward)
+        return cls(loader, settings, job)
 
     async def embed(
         self,
@@ -69,13 +75,12 @@ class Embedder(Task):
         `prompt` goes before each text; `prompt_name` picks one of the checkpoint's. `normalize` overrides
         whether the checkpoint scales vectors to unit length. Over-long text is cut, with a warning.
         """
-        options = TextOptions(truncate, self._prompt(prompt, prompt_name))
+        options = TextOptions(truncate, choose_prompt(self._settings, prompt, prompt_name))
         if options.prompt and not self._settings.include_prompt:
-            options.skipped = await self.count_tokens(options.prompt) - 1  # Less the closing special token.
+            options.skipped = await in_thread(partial(self._prompt_length, options.prompt))
         single = isinstance(texts, str)
-        rows = await self._engine(
-            [texts] if single else as_list(texts, "a text or a list of texts"), options, not single
-        )
+        items = [texts] if single else as_list(texts, "a text or a list of texts")
+        rows = await self._engine(items, options, not single)
         options.warn(self.max_length)
         vectors = await self._finished(rows, normalize)
         return vectors[0] if single else vectors
@@ -89,18 +94,10 @@ class Embedder(Task):
         """The tokens in a text before any cut, special ones included."""
         return len(await in_thread(lambda: self._tokenizer.encode(check_text(text))))
 
-    def _prompt(self, prompt: str | None, name: str | None) -> str:
-        prompts = self._settings.prompts
-        if prompt is not None:
-            if name is not None:
-                raise InputError("pass prompt or prompt_name, not both")
-            return check_text(prompt, "prompt")
-        name = self._settings.default_prompt_name if name is None else name
-        if name is not None and name not in list(prompts):
-            raise InputError(
-                f"this model has no prompt named {name!r}, only {list(prompts)}; pass its text as prompt="
-            )
-        return prompts[name] if name is not None else ""
+    def _prompt_length(self, prompt: str) -> int:
+        """The tokens at the start of a text that belong to its prompt, so not a closing special one."""
+        ids = self._tokenizer.encode(prompt)
+        return len(ids) - any(map(self._tokenizer.is_special, ids[-1:]))
 
     async def _finished(self, rows: Array, normalize: bool | None) -> Array:
         def finish() -> Array:
@@ -138,5 +135,4 @@ def _normalized(vectors: Tensor) -> Tensor:
 async def _dense(loader: Loader, dense: Dense) -> Callable[[Tensor], Tensor]:
     module = nn.Module(linear=nn.Linear(dense.in_features, dense.out_features, dense.bias))
     await loader.weights(module, dense.folder)
-    activation = (lambda x: x) if dense.activation == "identity" else getattr(Tensor, dense.activation)
-    return lambda vectors: activation(module.linear(vectors))
+    return lambda vectors: activated(dense.activation, module.linear(vectors))

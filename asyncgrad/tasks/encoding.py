@@ -4,18 +4,19 @@ import asyncio
 import warnings
 from array import array
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from asyncgrad.checkpoint.sentence import SentenceSettings
 from asyncgrad.engine.jit import Capture, placeholder
 from asyncgrad.errors import InputError, InputTypeError
 from asyncgrad.ir.dtypes import I32, Array
 from asyncgrad.ir.node import Variable
 from asyncgrad.runtime.backend import Backend
 from asyncgrad.tasks.task import Loader
-from asyncgrad.tasks.tokenizer import Tokenizer, check_text
+from asyncgrad.tasks.tokenizer import Encoded, Tokenizer, check_text
 from asyncgrad.tensor import Tensor
 
 GPU_SIZES = (32, 128, 512, 2048, 8192)  # Tokens in a step. Each size has kernels that suit it.
@@ -41,6 +42,11 @@ class TokenIds(NamedTuple):
     ids: Any
 
 
+class Pair(NamedTuple):
+    first: Any
+    second: Any
+
+
 class Tokens(NamedTuple):
     ids: "array[int]"
     type_ids: list[int] | None
@@ -52,14 +58,14 @@ class TextOptions:
     truncate: bool = True
     prompt: str = ""
     skipped: int = 0  # Leading tokens that pooling leaves out.
-    cut: list[int] = field(default_factory=list)  # Gains an entry for each item that was too long.
+    cut: bool = False  # Set once an item turns out too long.
 
     def warn(self, limit: int) -> None:
         if self.cut:
             message = (
                 f"text beyond this model's limit of {limit} tokens was cut off; truncate=False raises instead"
             )
-            warnings.warn(message, stacklevel=4)
+            warnings.warn(message, stacklevel=3)
 
 
 def as_list(items: object, what: str) -> list[Any]:
@@ -67,6 +73,23 @@ def as_list(items: object, what: str) -> list[Any]:
     if not isinstance(items, Iterable) or isinstance(items, str | bytes | Mapping | set | frozenset):
         raise InputTypeError(f"expected {what}, not {type(items).__name__}")
     return list(items)
+
+
+def choose_prompt(settings: SentenceSettings, prompt: str | None, name: str | None) -> str:
+    if prompt is not None:
+        if name is not None:
+            raise InputError("pass prompt or prompt_name, not both")
+        return check_text(prompt, "prompt")
+    name, names = settings.default_prompt_name if name is None else name, list(settings.prompts)
+    if name is not None and name not in names:
+        raise InputError(f"this model has no prompt named {name!r}, only {names}; pass its text as prompt=")
+    return "" if name is None else settings.prompts[name]
+
+
+def activated(name: str, x: Tensor) -> Tensor:
+    """Apply an activation that the sentence settings name."""
+    result: Tensor = x if name == "identity" else getattr(x, name)()
+    return result
 
 
 def check_ids(ids: Any, vocab_size: int) -> "array[int]":
@@ -130,7 +153,7 @@ class TextJob:
             count = len(item.ids) if isinstance(item.ids, list | tuple) else getattr(item.ids, "size", 1)
             return max(min(count, self.max_length), 1)
         count = _characters(item) // CHARACTERS_IN_A_TOKEN + 2
-        # All of a text is tokenised before it is cut, so a huge one must weigh more than the part that is kept.
+        # All of a text is tokenised before it is cut, so a huge one must weigh more than its kept part.
         return min(count, self.max_length + count // 64)
 
     def is_quick(self, items: Sequence[object]) -> bool:
@@ -150,21 +173,30 @@ class TextJob:
                     texts[place] = chosen.prompt + check_text(item)
             except InputError as error:
                 outcomes[place] = error.with_traceback(None)
-        encodings = (
-            self.tokenizer.encode_batch(list(texts.values()), max_length=self.max_length) if texts else ()
-        )
-        for place, (ids, type_ids, truncated) in zip(texts, encodings, strict=True):
-            chosen = options[place]
-            if truncated and not chosen.truncate:
-                outcomes[place] = InputError(
-                    f"the text has over {self.max_length} tokens, this model's limit; split it, or pass truncate=True"
-                )
-            elif not ids:
-                outcomes[place] = InputError("the text has no tokens, and this model adds none of its own")
-            else:
-                chosen.cut += [place] * truncated
-                outcomes[place] = Tokens(array("I", ids), type_ids if any(type_ids) else None, chosen.skipped)
+        if texts:
+            encodings = self.tokenizer.encode_batch(list(texts.values()), max_length=self.max_length)
+            for place, encoded in zip(texts, encodings, strict=True):
+                outcomes[place] = self._from_text(encoded, options[place])
         return outcomes
+
+    def _from_text(self, encoded: Encoded, options: TextOptions) -> Tokens | InputError:
+        ids, type_ids, truncated = encoded
+        if truncated and not options.truncate:
+            return InputError(
+                f"the text has over {self.max_length} tokens, this model's limit; "
+                "split it, or pass truncate=True"
+            )
+        if not ids:
+            return InputError("the text has no tokens, and this model adds none of its own")
+        if self.tokenizer.size > self.vocab_size and max(ids) >= self.vocab_size:
+            token = self.tokenizer.decode([max(ids)], special_tokens=True)
+            return InputError(
+                f"the model has no weights for its tokenizer's {token!r}; remove it from the text"
+            )
+        if truncated:
+            options.cut = True
+        typed = self.tokenizer.gives_type_ids and any(type_ids)
+        return Tokens(array("I", ids), type_ids if typed else None, min(options.skipped, len(ids) - 1))
 
     def _from_ids(self, ids: object) -> Tokens:
         checked = check_ids(ids, self.vocab_size)
@@ -176,9 +208,8 @@ class TextJob:
 
     async def run(self, prepared: Sequence[Tokens]) -> Array:
         reads, first, count = [], 0, 0
-        for place, tokens in enumerate(
-            prepared
-        ):  # The costs were guesses, so one step may not hold them all.
+        # The costs were guesses, so one step may not hold them all.
+        for place, tokens in enumerate(prepared):
             if count + len(tokens.ids) > self.budget or place - first == MAX_SEQUENCES:
                 reads.append(self._launch(prepared[first:place], count))
                 first, count = place, 0
@@ -196,7 +227,7 @@ class TextJob:
         table[:, 1] += np.arange(count, dtype=I32)
         pooled = []
         for (*_, start, end), tokens in zip(spans, sequences, strict=True):
-            pooled.append((min(start + tokens.skipped, end), end))
+            pooled.append((start + tokens.skipped, end))
             if tokens.type_ids:
                 table[start:end, 2] = tokens.type_ids
         capture = next(capture for size, capture in self.captures.items() if size >= count)
@@ -204,16 +235,7 @@ class TextJob:
         return capture.read(rows=len(sequences))
 
 
-class Pair(NamedTuple):
-    first: Any
-    second: Any
-
-
 def _characters(item: object) -> int:
-    return (
-        len(item)
-        if isinstance(item, str)
-        else sum(len(text) for text in item if isinstance(text, str))
-        if isinstance(item, Pair)
-        else 0
-    )
+    if isinstance(item, Pair):
+        return sum(len(text) for text in item if isinstance(text, str))
+    return len(item) if isinstance(item, str) else 0

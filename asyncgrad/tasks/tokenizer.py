@@ -63,6 +63,8 @@ class Tokenizer:
         backend.no_padding()
         self._added = backend.get_added_tokens_decoder()
         self._bytes: dict[int, bytes] = {}
+        self.size: int = backend.get_vocab_size()
+        self.gives_type_ids = settings.gives_type_ids
         self.named_tokens = settings.named_tokens  # Such as {"bos_token": "<s>"}.
         self.added_tokens: dict[str, bool] = {t.content: t.special for t in self._added.values()}  # Special?
 
@@ -98,6 +100,12 @@ class Tokenizer:
 
     def decode(self, ids: Sequence[int], *, special_tokens: bool = False) -> str:
         return str(self._backend.decode(list(ids), skip_special_tokens=not special_tokens))
+
+    def is_special(self, token_id: int) -> bool:
+        return token_id in self._added and bool(self._added[token_id].special)
+
+    def to_json(self) -> str:
+        return str(self._backend.to_str())
 
     def token_id(self, token: str) -> int | None:
         token_id: int | None = self._backend.token_to_id(token)
