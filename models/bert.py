@@ -85,6 +85,8 @@ class Encoder(nn.Module):
 
 
 class Classifier(nn.Module):
+    prefix = Encoder.prefix
+
     def __init__(self, config: Config) -> None:
         width = config.size("hidden_size")
         self.bert, self.vocab_size = Encoder(config), config.size("vocab_size")

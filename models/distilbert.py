@@ -54,6 +54,8 @@ class Encoder(nn.Module):
 
 
 class Classifier(nn.Module):
+    prefix = Encoder.prefix
+
     def __init__(self, config: Config) -> None:
         width = config.size("dim")
         self.distilbert, self.vocab_size = Encoder(config), config.size("vocab_size")

@@ -73,6 +73,8 @@ class Encoder(nn.Module):
 
 
 class Classifier(nn.Module):
+    prefix = Encoder.prefix
+
     def __init__(self, config: Config) -> None:
         self.vocab_size = config.size("vocab_size")
         self.mpnet, self.classifier = Encoder(config), ClassificationHead(config)

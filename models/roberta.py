@@ -21,6 +21,8 @@ class Encoder(bert.Encoder):
 
 
 class Classifier(nn.Module):
+    prefix = Encoder.prefix
+
     def __init__(self, config: Config) -> None:
         self.vocab_size = config.size("vocab_size")
         self.roberta, self.classifier = Encoder(config), ClassificationHead(config)

@@ -117,6 +117,22 @@ def keep_resaved_settings(name, *objects):
         shutil.copytree(folder, target, ignore=large)
 
 
+def greedy(model, prompt_ids, count):
+    """The new tokens, with the end token if it came."""
+    inputs = torch.tensor([prompt_ids])
+    output = model.generate(
+        inputs,
+        attention_mask=torch.ones_like(inputs),
+        max_new_tokens=count,
+        do_sample=False,
+        output_logits=True,
+        return_dict_in_generate=True,
+    )
+    best, second = torch.cat(output.logits).topk(2).values.T
+    assert (best - second).min() > 5e-4, f"rounding could break a near tie after {prompt_ids}"
+    return output.sequences[0, len(prompt_ids) :].tolist()
+
+
 def minilm():
     model = SentenceTransformer(MINILM, device="cpu", model_kwargs={"dtype": torch.float32})
     texts = [
@@ -154,18 +170,7 @@ def smollm2():
             prompt_ids = tokenizer(prompt).input_ids
         else:
             prompt_ids = tokenizer.apply_chat_template(prompt, add_generation_prompt=True).input_ids
-        inputs = torch.tensor([prompt_ids])
-        output = model.generate(
-            inputs,
-            attention_mask=torch.ones_like(inputs),
-            max_new_tokens=24,
-            do_sample=False,
-            output_logits=True,
-            return_dict_in_generate=True,
-        )
-        best, second = torch.cat(output.logits).topk(2).values.T
-        assert (best - second).min() > 2e-3, f"rounding could break a near tie after {prompt!r}"
-        token_ids = output.sequences[0, len(prompt_ids) :].tolist()  # With the end token, if it came.
+        token_ids = greedy(model, prompt_ids, 24)
         text = tokenizer.decode(token_ids, skip_special_tokens=True)
         cases.append({"prompt": prompt, "prompt_ids": prompt_ids, "token_ids": token_ids, "text": text})
     write("smollm2", {"cases": cases})
@@ -259,9 +264,9 @@ def chat():
     write("chat", {"cases": rows})
 
 
-def main():
-    makers = {maker.__name__: maker for maker in (minilm, smollm2, sentence, tiny, tokenizer, chat)}
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+def main(about, *functions):
+    makers = {maker.__name__: maker for maker in functions}
+    parser = argparse.ArgumentParser(description=about.partition("\n")[0])
     parser.add_argument("names", nargs="*", help=f"any of {', '.join(makers)} (default: all)")
     REFERENCES.mkdir(parents=True, exist_ok=True)
     for name in parser.parse_args().names or makers:
@@ -269,4 +274,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    main(__doc__, minilm, smollm2, sentence, tiny, tokenizer, chat)

@@ -171,7 +171,7 @@ class TextJob:
                     texts[place] = chosen.prompt + check_text(item[0]), check_text(item[1])
                 else:
                     texts[place] = chosen.prompt + check_text(item)
-            except InputError as error:
+            except Exception as error:  # Reading a caller's own iterable can raise anything.
                 outcomes[place] = error.with_traceback(None)
         if texts:
             encodings = self.tokenizer.encode_batch(list(texts.values()), max_length=self.max_length)
