@@ -42,7 +42,8 @@ class Stopwatch:
             variables = self._zeros(4 * MAX_VARIABLES)
             self._backend.allocator.copyin(variables, 0, np.array(values, U32))
             sets = self._operands(kernel, values)
-            return [await self._time(program, sets, variables, values) for program in programs]
+            # The first is timed twice, since an idle GPU takes a while to reach its full speed.
+            return [await self._time(each, sets, variables, values) for each in (programs[0], *programs)][1:]
 
     def _zeros(self, nbytes: int) -> Buffer:
         return self._backend.allocator.allocate(Buffer(nbytes, LASTING))

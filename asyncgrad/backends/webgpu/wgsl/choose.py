@@ -3,7 +3,8 @@
 from importlib.resources import files
 
 from asyncgrad.backends.webgpu.wgsl import memory
-from asyncgrad.backends.webgpu.wgsl.attention import attention
+from asyncgrad.backends.webgpu.wgsl.attention_by_query import attention_by_query
+from asyncgrad.backends.webgpu.wgsl.attention_by_tile import HEIGHTS, AttentionTile
 from asyncgrad.backends.webgpu.wgsl.direct import direct
 from asyncgrad.backends.webgpu.wgsl.index import Index, vector
 from asyncgrad.backends.webgpu.wgsl.products import Products
@@ -18,6 +19,16 @@ from asyncgrad.ir.formulas import HASH_STEPS
 from asyncgrad.ir.kernel import Kernel
 from asyncgrad.ir.node import Op
 
+MANY_QUERIES = 128
+
+# Reused memory holds other callers' data. This follows a user's code, so that its lines keep their numbers.
+CLEAR = """
+@group(0) @binding(0) var<storage, read_write> asyncgrad_result: array<u32>;
+@compute @workgroup_size(64) fn asyncgrad_clear(@builtin(global_invocation_id) id: vec3u) {
+  let word = id.x + id.y * 65536u;
+  if (word < arrayLength(&asyncgrad_result)) { asyncgrad_result[word] = 0u; }
+}"""
+
 
 def get_kernel(kernel: Kernel, target: Target, plan: Plan | None = None) -> Source:
     """The WGSL for a kernel. A product is built with `plan`, or else with the most promising one."""
@@ -28,7 +39,7 @@ def get_kernel(kernel: Kernel, target: Target, plan: Plan | None = None) -> Sour
         case Op.SAMPLE:
             _sample(shader, target)
         case Op.ATTENTION:
-            attention(shader, target)
+            _attention(shader, target)
         case Op.MATMUL:
             plan = plan or plans(kernel, target)[0]
             if isinstance(plan, Tile):
@@ -43,15 +54,28 @@ def get_kernel(kernel: Kernel, target: Target, plan: Plan | None = None) -> Sour
 
 
 def plans(kernel: Kernel, target: Target) -> list[Plan]:
-    return candidates(Products(kernel), target, has_norm=bool(kernel.find(Op.REDUCE)))
+    return candidates(Products(kernel), target)
+
+
+def _attention(shader: KernelShader, target: Target) -> None:
+    tiles = [AttentionTile(shader, height) for height in HEIGHTS]
+    fitting = [tile for tile in tiles if tile.shared_bytes <= target.shared]
+    if fitting and shader.kernel.anchor.shape[0] >= MANY_QUERIES:
+        fitting[0].render()
+    else:
+        attention_by_query(shader)
 
 
 def _custom(kernel: Kernel) -> Source:
     custom = kernel.anchor.arg
     bindings = ["storage"] + ["read-only-storage"] * len(kernel.anchor.srcs)
-    return Source(
-        custom.source, bindings, [Launch(custom.entry_point, lambda _: custom.workgroups)], trusted=False
-    )
+    sizes = [ceil_div(node.nbytes, 4) * 4 for node in (kernel.anchor, *kernel.anchor.srcs)]
+    groups = ceil_div(sizes[0], 4 * 64)
+    launches = [
+        Launch("asyncgrad_clear", lambda _: (min(groups, 1024), ceil_div(groups, 1024), 1)),
+        Launch(custom.entry_point, lambda _: custom.workgroups),
+    ]
+    return Source(custom.source + CLEAR, bindings, launches, trusted=False, sizes=sizes)
 
 
 def _sample(shader: KernelShader, target: Target) -> None:

@@ -5,24 +5,37 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from asyncgrad.backends.webgpu.wgsl import arithmetic
-from asyncgrad.backends.webgpu.wgsl.index import Index
+from asyncgrad.backends.webgpu.wgsl.index import Index, vector
 from asyncgrad.backends.webgpu.wgsl.shader import Extent, ceil_div
 from asyncgrad.backends.webgpu.wgsl.values import KernelShader, store_width
 from asyncgrad.ir import ops, views
 from asyncgrad.ir.kernel import Kernel
 from asyncgrad.ir.node import Node, Op, toposort
-from asyncgrad.runtime.buffer import round_up
 
 
 @dataclass(frozen=True)
 class Branch:
-    """The work for one output. Each of its columns is one dot product, or two that are needed together:
-    of two weights, as gate and up are, or of one weight's rows on both sides of a SWAP."""
+    """The work for one output.
+
+    Each of its columns is one dot product, or two sides that are needed together: those of two weights,
+    as gate and up are, or those of one weight on both sides of a SWAP.
+    """
 
     output: int
     products: Sequence[Node]
     half: int  # The distance across the SWAP, or 0.
     width: int  # 4 if four neighbouring columns can be stored at once.
+
+    @classmethod
+    def of(cls, output: int, root: Node) -> "Branch":
+        def under(node: Node) -> list[Node]:
+            return toposort([node], lambda node: () if node.op is Op.MATMUL else node.srcs)
+
+        nodes = under(root)
+        products = [node for node in nodes if node.op is Op.MATMUL]
+        swaps = [node for node in nodes if node.op is Op.SWAP and products[0] in under(node)]
+        half = swaps[0].shape[-1] // 2 if swaps else 0
+        return cls(output, products, half, 1 if products[0].shape[-1] % 4 or half % 4 else store_width(root))
 
     @property
     def sides(self) -> int:
@@ -32,88 +45,100 @@ class Branch:
     def columns(self) -> int:
         return self.products[0].shape[-1] // (2 if self.half else 1)
 
+    def right(self, side: int) -> Node:
+        return self.products[0 if self.half else side].srcs[1]
+
     def place(self, column: Index, side: Index) -> Index:
         """The column of the product that a side of one of this branch's columns is."""
         return (column // self.half * 2 + side) * self.half + column % self.half if self.half else column
 
-    def right(self, side: int) -> Node:
-        return self.products[0 if self.half else side].srcs[1]
-
-    def store(self, shader: KernelShader, row: Index, column: Index, totals: Sequence[str]) -> None:
-        """Finish and write a column of a row, given the dot product of each side."""
-        nodes = [*self.products] * 2 if self.half else self.products
-        totals = [
-            arithmetic.narrowed(shader, total, node.dtype, column.width)
-            for total, node in zip(totals, nodes, strict=True)
-        ]
-        for side in range(2 if self.half else 1):
-            if self.half:
-                shader.given[nodes[0]] = totals[side], totals[1 - side]
-            else:
-                shader.given |= {node: [total] for node, total in zip(nodes, totals, strict=True)}
-            shader.store(
-                self.output, row * nodes[0].shape[-1] + shader.named(self.place(column, Index(constant=side)))
-            )
-
 
 class Products:
-    """Every product in a kernel has the same left operand, of shape (batch, m, k)."""
+    """Every product in a kernel has the same left operand, of shape (batch, rows, depth)."""
 
     def __init__(self, kernel: Kernel) -> None:
-        self.branches = [_branch(place, root) for place, root in enumerate(kernel.outputs)]
+        self.branches = [Branch.of(place, root) for place, root in enumerate(kernel.outputs)]
         product = self.branches[0].products[0]
         self.left, self.batched = product.srcs[0], len(product.shape) == 3
         self.batch = Extent(product.shape[0], product.rows) if self.batched else Extent(1)
         self.rows = Extent(product.shape[-2], None if self.batched else product.rows)
         self.depth = self.left.shape[-1]
-        self.columns = sum(branch.columns * branch.sides for branch in self.branches)
+        self.sides = max(branch.sides for branch in self.branches)
+        self.has_norm = bool(kernel.find(Op.REDUCE))
+
+    def blocks(self, columns: int) -> list[int]:
+        """For each branch, how many blocks of that many dot products one of its rows takes."""
+        return [ceil_div(branch.columns * branch.sides, columns) for branch in self.branches]
 
     @contextmanager
-    def entry_point(
-        self, shader: KernelShader, threads: int, rows: int, columns: int
-    ) -> Iterator[tuple[Index, Index, Index, Iterator[tuple[Branch, Index]]]]:
-        """A workgroup for each block of `rows` by `columns` dot products.
-
-        Yields the batch, the block's first row, the thread, and each branch with the block's first column.
-        """
-        counts = [ceil_div(branch.columns * branch.sides, columns) for branch in self.branches]
-
-        def branches(block: Index) -> Iterator[tuple[Branch, Index]]:
-            for place, (branch, count) in enumerate(zip(self.branches, counts, strict=True)):
-                own = shader.let(f"{shader.let(str(block))} - {sum(counts[:place])}u")
-                with shader.block(f"if ({own} < {count}u)" if len(counts) > 1 else ""):
-                    yield branch, Index.of(own, count) * (columns // branch.sides)
-
+    def entry_point(self, shader: KernelShader, threads: int, rows: int, columns: int) -> Iterator["Block"]:
+        """A workgroup for each block of `rows` by `columns` dot products."""
+        across = sum(self.blocks(columns))
         if self.batched:
-            with shader.entry_point(threads, self.batch, 1, ceil_div(self.rows.size, rows) * sum(counts)) as (
-                batch,
-                block,
-                thread,
-            ):
-                yield batch, shader.named(block // sum(counts)) * rows, thread, branches(block % sum(counts))
+            count = ceil_div(self.rows.size, rows) * across
+            with shader.entry_point(threads, self.batch, 1, count) as (batch, block, thread):
+                top = shader.named(block // across) * rows
+                yield Block(shader, self, batch, top, shader.named(block % across), columns, thread)
         else:
-            with shader.entry_point(threads, self.rows, rows, sum(counts)) as (row_block, block, thread):
-                yield Index(), row_block * rows, thread, branches(block)
+            with shader.entry_point(threads, self.rows, rows, across) as (down, block, thread):
+                yield Block(shader, self, Index(), down * rows, block, columns, thread)
+
+
+@dataclass(frozen=True)
+class Block:
+    """The part of the products that one workgroup computes."""
+
+    shader: KernelShader
+    products: Products
+    batch: Index
+    top: Index
+    number: Index  # Along the row, through every branch.
+    columns: int
+    thread: Index
+
+    def branches(self) -> Iterator[tuple[Branch, Index]]:
+        """Each branch with the block's first column in it. What is written meanwhile runs only there."""
+        shader, counts = self.shader, self.products.blocks(self.columns)
+        for place, (branch, count) in enumerate(zip(self.products.branches, counts, strict=True)):
+            own = shader.let(f"{shader.let(str(self.number))} - {sum(counts[:place])}u")
+            with shader.block(f"if ({own} < {count}u)" if len(counts) > 1 else ""):
+                yield branch, Index.of(own, count) * (self.columns // branch.sides)
+
+    def row(self, offset: Index) -> Index:
+        return self.shader.clamped(self.top + offset, self.products.rows)
+
+    def load(self, operand: Node, row: Index, depth: Index) -> str:
+        *_, rows, length = operand.shape
+        return self.shader.value(operand, (self.batch * rows + row) * length + depth)
+
+    def store(self, branch: Branch, offset: Index, column: Index, width: int, totals: Sequence[str]) -> None:
+        """Finish and write `width` columns of one of the block's rows, given each side's dot products."""
+        shader, rows = self.shader, self.products.rows
+        nodes = [*branch.products] * 2 if branch.half else branch.products
+        totals = [
+            arithmetic.narrowed(shader, total, node.dtype, width)
+            for total, node in zip(totals, nodes, strict=True)
+        ]
+        run, runs = column // width, Extent(branch.columns // width)
+        start = (self.batch * rows.size + self.row(offset)) * nodes[0].shape[-1]
+        for side in range(2 if branch.half else 1):
+            if branch.half:
+                shader.given[nodes[0]] = totals[side], totals[1 - side]
+            else:
+                shader.given |= {node: [total] for node, total in zip(nodes, totals, strict=True)}
+            place = branch.place(vector(shader.clamped(run, runs), width), Index(constant=side))
+            shader.store(branch.output, start + shader.named(place), (self.top + offset, rows), (run, runs))
 
 
 def padded(operand: Node, step: int) -> Node:
-    """With zeros after each row up to a multiple of `step`, so that no skeleton needs a last, partial step."""
-    widths = [(0, 0)] * (len(operand.shape) - 1) + [
-        (0, round_up(operand.shape[-1], step) - operand.shape[-1])
-    ]
+    """With zeros after each row up to a multiple of `step`, so that no skeleton has a last, partial step."""
+    widths = [(0, 0)] * (len(operand.shape) - 1) + [(0, -operand.shape[-1] % step)]
     return views.pad(operand, widths, ops.const(0, operand.dtype))
 
 
-def element(operand: Node, batch: Index, row: Index, depth: Index) -> Index:
-    return (batch * operand.shape[-2] + row) * operand.shape[-1] + depth
-
-
-def _branch(output: int, root: Node) -> Branch:
-    def under(node: Node) -> list[Node]:
-        return toposort([node], lambda node: () if node.op is Op.MATMUL else node.srcs)
-
-    nodes = under(root)
-    products = [node for node in nodes if node.op is Op.MATMUL]
-    swaps = [node for node in nodes if node.op is Op.SWAP and products[0] in under(node)]
-    half = swaps[0].shape[-1] // 2 if swaps else 0
-    return Branch(output, products, half, 1 if products[0].shape[-1] % 4 or half % 4 else store_width(root))
+def add_dot(first: str, second: str, total: str) -> str:
+    """A statement that adds a dot product to `total` in four instructions, where `dot` would take five."""
+    value = total
+    for lane in "xyzw":
+        value = f"fma({first}.{lane}, {second}.{lane}, {value})"
+    return f"{total} = {value};"

@@ -46,8 +46,7 @@ def rows(shader: KernelShader) -> None:
         for step in shader.steps(ceil_div(length // width, lanes), UNROLL):
             column = step * lanes + thread % lanes
             at = row * length + vector(shader.clamped(column, Extent(length // width)), width)
-            with shader.within((own, extent), (column, Extent(length // width))):
-                shader.store(0, at)
+            shader.store(0, at, (own, extent), (column, Extent(length // width)))
 
 
 def _width(reduction: Node) -> int:
@@ -98,9 +97,8 @@ def across(
             column = [f"{shared}[{thread + step}]" for step in range(0, lanes - parts + 1, parts)]
             if lanes % parts:
                 column.append(last := shader.var(f"{widened(scalar_type(dtype), width)}({nothing})"))
-                shader.line(
-                    f"if ({lane} < {lanes % parts}u) {{ {last} = {shared}[{thread + lanes // parts * parts}]; }}"
-                )
+                with shader.within((lane, Extent(lanes % parts))):
+                    shader.line(f"{last} = {shared}[{thread + lanes // parts * parts}];")
             shader.line(f"{shared}[thread] = {fold(shader, name, dtype, column, width)};")
         shader.barrier()
     first = shader.named(thread // lanes * lanes)

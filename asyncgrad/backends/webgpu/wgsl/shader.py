@@ -2,7 +2,7 @@
 
 from collections import ChainMap
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import NamedTuple
 
 from asyncgrad.backends.webgpu.wgsl.index import Index
@@ -22,6 +22,7 @@ class Source(NamedTuple):
     launches: Sequence[Launch]
     scratch: int = 0
     trusted: bool = True
+    sizes: Sequence[int] = ()  # The exact bytes of each binding, for code that measures them.
 
 
 class Extent(NamedTuple):
@@ -48,7 +49,8 @@ class Shader:
         self._names = 0
 
     def text(self, variables_binding: int) -> str:
-        uniform = f"@group(0) @binding({variables_binding}) var<uniform> variables: array<vec4u, {MAX_VARIABLES // 4}>;"
+        kind = f"array<vec4u, {MAX_VARIABLES // 4}>"
+        uniform = f"@group(0) @binding({variables_binding}) var<uniform> variables: {kind};"
         return "\n".join([*[uniform] * self.uses_variables, *self.declarations.values(), "", *self._lines])
 
     def line(self, *lines: str) -> None:
@@ -125,6 +127,12 @@ class Shader:
             with self.loop(f"{count}u", count) as step:
                 yield step
 
+    def unrolled(self, count: int, most: int) -> Iterator[Index]:
+        """Each of `count` steps, in a loop whose every turn takes up to `most` of them."""
+        each = max(size for size in range(1, max(most, 1) + 1) if not count % size)
+        for turn in self.steps(count // each, 1):
+            yield from (turn * each + step for step in range(each))
+
     @contextmanager
     def within(self, *bounds: tuple[Index, Extent]) -> Iterator[None]:
         """Only for the threads whose indices are live."""
@@ -133,14 +141,14 @@ class Shader:
             for index, extent in bounds
             if extent.rows or index.largest >= extent.size
         ]
-        with self.block(f"if ({' && '.join(tests)})" if tests else ""):
+        with self.block(f"if ({' && '.join(tests)})") if tests else nullcontext():
             yield
 
     @contextmanager
     def entry_point(
         self, threads: int, extent: Extent, each: int, times: int = 1, name: str = "main"
     ) -> Iterator[tuple[Index, Index, Index]]:
-        """`times` workgroups for every `each` of the extent. Yields the block, which of those, and the thread."""
+        """`times` workgroups for every `each` of the extent. Yields the block, the time and the thread."""
         blocks = ceil_div(extent.size, each)
 
         def grid(values: Sequence[int]) -> tuple[int, int, int]:

@@ -1,10 +1,11 @@
 """The matmul skeleton for many rows: a workgroup stages both operands in shared memory, a slab at a time."""
 
 from collections.abc import Callable
+from functools import partial
 from itertools import product
 
-from asyncgrad.backends.webgpu.wgsl.index import LANE, Index, vector
-from asyncgrad.backends.webgpu.wgsl.products import Branch, Products, element, padded
+from asyncgrad.backends.webgpu.wgsl.index import LANE, Index
+from asyncgrad.backends.webgpu.wgsl.products import Block, Branch, Products, padded
 from asyncgrad.backends.webgpu.wgsl.shader import Extent
 from asyncgrad.backends.webgpu.wgsl.tiles import Tile
 from asyncgrad.backends.webgpu.wgsl.values import KernelShader
@@ -13,138 +14,91 @@ from asyncgrad.backends.webgpu.wgsl.values import KernelShader
 class Slab:
     """`count` rows of an operand by `tile.depth`, on their way from memory to the threads that use them."""
 
-    def __init__(self, shader: KernelShader, tile: Tile, name: str, count: int, thread: Index) -> None:
-        self.shader, self.tile, self.count = shader, tile, count
+    def __init__(self, block: Block, tile: Tile, name: str, count: int) -> None:
+        self.shader, self.depth, self.quads = block.shader, tile.depth, tile.depth // 4
         self.pitch = tile.pitch(count)
-        self.size = tile.depth * self.pitch
-        self.shared = shader.shared("f32", self.size * tile.buffers, name)
-        self.quads = tile.depth // 4
+        self.shared = self.shader.shared("f32", tile.depth * self.pitch, name)
+        self.quad = self.shader.named(block.thread % self.quads)
         loads = range(0, count * self.quads, tile.threads)
-        self.places = [
-            (shader.named((thread + load) // self.quads), shader.named(thread % self.quads)) for load in loads
-        ]
-        self.staged = [shader.var("vec4f()", "next") for _ in self.places]
+        self.rows = [self.shader.named((block.thread + load) // self.quads) for load in loads]
+        self.staged = [self.shader.var("vec4f()", "next") for _ in self.rows]
 
     def fetch(self, step: Index, value: Callable[[Index, Index], str]) -> None:
-        for staged, (row, quad) in zip(self.staged, self.places, strict=True):
-            self.shader.line(f"{staged} = {value(row, step * self.tile.depth + quad * 4 + LANE)};")
+        for staged, row in zip(self.staged, self.rows, strict=True):
+            self.shader.line(f"{staged} = {value(row, step * self.depth + self.quad * 4 + LANE)};")
 
-    def publish(self, buffer: Index) -> None:
+    def publish(self) -> None:
         # Depth comes first in shared memory. Its order there is scrambled so that these writes miss each
         # other's banks, which does no harm, since both operands scramble it alike.
-        for staged, (row, quad) in zip(self.staged, self.places, strict=True):
-            for place, lane in enumerate("xyzw"):
-                slot = buffer * self.size + (quad + place * self.quads) * self.pitch + row
-                self.shader.line(f"{self.shared}[{slot}] = {staged}.{lane};")
+        for (staged, row), place in product(zip(self.staged, self.rows, strict=True), range(4)):
+            slot = (self.quad + place * self.quads) * self.pitch + row
+            self.shader.line(f"{self.shared}[{slot}] = {staged}[{place}];")
 
-    def read(self, buffer: Index, depth: int, row: Index) -> str:
-        start = buffer * self.size + row + depth * self.pitch
-        return self.shader.snapshot(
-            f"vec4({', '.join(f'{self.shared}[{start + lane}]' for lane in range(4))})"
-        )
+    def read(self, depth: int, row: Index) -> str:
+        lanes = [f"{self.shared}[{row + (depth * self.pitch + lane)}]" for lane in range(4)]
+        return self.shader.snapshot(f"vec4({', '.join(lanes)})")
 
 
 def tiled(shader: KernelShader, products: Products, tile: Tile) -> None:
-    with products.entry_point(shader, tile.threads, tile.rows, tile.columns) as (
-        batch,
-        top,
-        thread,
-        branches,
-    ):
+    with products.entry_point(shader, tile.threads, tile.rows, tile.columns) as block:
         # Each thread owns 4 x 4 squares, spread so that neighbouring threads read neighbouring memory.
         across, down = tile.columns // tile.thread_columns, tile.rows // tile.thread_rows
         wide = min(across, 8)  # A warp covers 4 by 8 threads, which reads less than a flatter shape would.
-        x = shader.named(thread // (wide * down) * wide + thread % wide)
-        y = shader.named(thread // wide % down)
+        x = shader.named(block.thread // (wide * down) * wide + block.thread % wide)
+        y = shader.named(block.thread // wide % down)
         rows = [y * 4 + start for start in range(0, tile.rows, down * 4)]
         columns = [x * 4 + start for start in range(0, tile.columns, across * 4)]
-        for branch, first in branches:
-            totals = _multiply(shader, products, tile, branch, batch, top, first, thread, rows, columns)
+        totals = _multiply(block, tile, rows, columns)
+        for branch, first in block.branches():
             each = len(columns) // branch.sides
-            for (square, start), offset, place in product(enumerate(rows), range(4), range(each)):
-                sums = [totals[square * 4 + offset][place + side * each] for side in range(branch.sides)]
-                _store(shader, products, branch, batch, top + start + offset, first + columns[place], sums)
+            for (row, offset), sums in zip(product(rows, range(4)), totals, strict=True):
+                for place, lane in product(range(each), range(0, 4, branch.width)):
+                    sides = [
+                        total if branch.width == 4 else f"{total}[{lane}]" for total in sums[place::each]
+                    ]
+                    block.store(branch, row + offset, first + columns[place] + lane, branch.width, sides)
 
 
-def _multiply(
-    shader: KernelShader,
-    products: Products,
-    tile: Tile,
-    branch: Branch,
-    batch: Index,
-    top: Index,
-    first: Index,
-    thread: Index,
-    rows: list[Index],
-    columns: list[Index],
-) -> list[list[str]]:
-    """The thread's results: for each of its rows, a vec4 for each of its runs of columns."""
-    left, rights = (
-        padded(products.left, tile.depth),
-        [padded(branch.right(side), tile.depth) for side in range(branch.sides)],
-    )
-    a, b = Slab(shader, tile, "left", tile.rows, thread), Slab(shader, tile, "right", tile.columns, thread)
-    each, steps = tile.columns // branch.sides, left.shape[-1] // tile.depth
+def _multiply(block: Block, tile: Tile, rows: list[Index], columns: list[Index]) -> list[list[str]]:
+    """The thread's results: for each of its rows, a vec4 for each of its runs of columns.
+
+    Branches share this loop. A copy for each would not fit the instruction cache, and runs at half speed.
+    """
+    shader, left = block.shader, padded(block.products.left, tile.depth)
+    lefts, rights = Slab(block, tile, "left", tile.rows), Slab(block, tile, "right", tile.columns)
     totals = [[shader.var("vec4f()") for _ in columns] for _ in range(tile.thread_rows)]
+    steps = Extent(left.shape[-1] // tile.depth)
 
-    def from_left(row: Index, depth: Index) -> str:
-        return shader.value(left, element(left, batch, shader.clamped(top + row, products.rows), depth))
+    def fetch(step: Index) -> None:
+        lefts.fetch(step, lambda row, depth: block.load(left, block.row(row), depth))
+        for branch, first in block.branches():
+            rights.fetch(step, partial(_right, block, tile, branch, first))
 
-    def from_right(row: Index, depth: Index) -> str:
-        side, column = shader.named(row // each), shader.clamped(first + row % each, Extent(branch.columns))
-        place = shader.named(branch.place(column, side))
-        if branch.half or not side.terms:
-            right = rights[side.constant]
-            return shader.value(right, element(right, batch, place, depth))
-        value = shader.var("vec4f()")
-        for number, right in enumerate(rights):
-            with shader.block(f"if ({side} == {number}u)"):
-                shader.line(f"{value} = {shader.value(right, element(right, batch, place, depth))};")
-        return value
-
-    a.fetch(Index(), from_left)
-    b.fetch(Index(), from_right)
-    with shader.loop(f"{steps}u", steps) as step:
-        buffer = shader.named(step % tile.buffers)
-        a.publish(buffer)
-        b.publish(buffer)
+    fetch(Index())
+    with shader.loop(f"{steps.size}u", steps.size) as step:
+        lefts.publish()
+        rights.publish()
         shader.barrier()
-        following = shader.clamped(step + 1, Extent(steps))  # It arrives while this one is multiplied.
-        a.fetch(following, from_left)
-        b.fetch(following, from_right)
+        fetch(shader.clamped(step + 1, steps))  # The next slabs arrive while these are multiplied.
         for depth in range(tile.depth):
-            lefts, others = (
-                [a.read(buffer, depth, row) for row in rows],
-                [b.read(buffer, depth, column) for column in columns],
-            )
-            for (value, lane), sums in zip(product(lefts, "xyzw"), totals, strict=True):
-                shader.line(
-                    " ".join(
-                        f"{total} = fma(vec4({value}.{lane}), {other}, {total});"
-                        for total, other in zip(sums, others, strict=True)
-                    )
-                )
-        if tile.buffers == 1:
-            shader.barrier()
+            values = product([lefts.read(depth, row) for row in rows], "xyzw")
+            others = [rights.read(depth, column) for column in columns]
+            for (value, lane), sums in zip(values, totals, strict=True):
+                for total, other in zip(sums, others, strict=True):
+                    shader.line(f"{total} = fma(vec4({value}.{lane}), {other}, {total});")
+        shader.barrier()
     return [list(map(shader.snapshot, sums)) for sums in totals]
 
 
-def _store(
-    shader: KernelShader,
-    products: Products,
-    branch: Branch,
-    batch: Index,
-    row: Index,
-    start: Index,
-    sums: list[str],
-) -> None:
-    for lane in range(4 // branch.width):
-        column = start + lane
-        with shader.within((row, products.rows), (column + (branch.width - 1), Extent(branch.columns))):
-            at = vector(
-                shader.index(str(column // branch.width), branch.columns // branch.width), branch.width
-            )
-            totals = sums if branch.width == 4 else [f"{total}.{'xyzw'[lane]}" for total in sums]
-            branch.store(
-                shader, batch * products.rows.size + shader.index(str(row), products.rows.size), at, totals
-            )
+def _right(block: Block, tile: Tile, branch: Branch, first: Index, row: Index, depth: Index) -> str:
+    """A vector for the right slab, whose rows hold all of one side and then all of the other."""
+    shader, each = block.shader, tile.columns // branch.sides
+    side, column = shader.named(row // each), shader.clamped(first + row % each, Extent(branch.columns))
+    place = shader.named(branch.place(column, side))
+    if branch.half or not side.terms:
+        return block.load(padded(branch.right(side.constant), tile.depth), place, depth)
+    value = shader.var("vec4f()")
+    for number in range(branch.sides):
+        with shader.block(f"if ({side} == {number}u)"):
+            shader.line(f"{value} = {block.load(padded(branch.right(number), tile.depth), place, depth)};")
+    return value

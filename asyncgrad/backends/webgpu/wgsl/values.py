@@ -44,13 +44,14 @@ class KernelShader(Shader):
             self._scratch,
         )
 
-    def store(self, output: int, index: Index) -> None:
-        """Compute the element at `index` of what an output writes, and write it."""
+    def store(self, output: int, index: Index, *bounds: tuple[Index, Extent]) -> None:
+        """Compute the element at `index` of what an output writes, and write it if the bounds hold."""
         root = self.kernel.outputs[output]
         value = self.value(written(root), index)
         if root.op is Op.SCATTER:
             index = self._picked(root, root.srcs[1], index)
-        memory.store(self, output, root.dtype, index, value)
+        with self.within(*bounds):  # Only the write is conditional, so the loads of many stores can overlap.
+            memory.store(self, output, root.dtype, index, value)
 
     def value(self, node: Node, index: Index) -> str:
         if node in self.given:

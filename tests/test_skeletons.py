@@ -1,0 +1,85 @@
+"""A software adapter picks the plainest skeletons, so these tests ask for the ones that GPUs get."""
+
+import random
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from asyncgrad import Tensor
+from asyncgrad.backends.webgpu.wgsl import choose
+from asyncgrad.backends.webgpu.wgsl.tiles import Split, Tile
+from asyncgrad.engine.realize import read, realize
+from asyncgrad.functional import packed_attention, rms_norm
+from tests.conftest import open_device
+
+rng = np.random.default_rng(0)
+
+
+def normal(*shape):
+    return rng.standard_normal(shape).astype(np.float32)
+
+
+async def with_random_plans(monkeypatch, kind, seed):
+    ranked, picker = choose.plans, random.Random(seed)
+
+    def plans(kernel, target):
+        return [picker.choice([plan for plan in ranked(kernel, target) if isinstance(plan, kind)])]
+
+    monkeypatch.setattr(choose, "plans", plans)
+    return await open_device("webgpu")
+
+
+@pytest.mark.parametrize("kind", [Tile, Split])
+@pytest.mark.parametrize(
+    ("batch", "rows", "columns", "depth"),
+    [((), 130, 200, 96), ((), 67, 33, 51), ((3,), 5, 12, 40), ((), 2, 1, 3)],
+)
+async def test_any_plan_multiplies_odd_shapes(monkeypatch, kind, batch, rows, columns, depth):
+    device = await with_random_plans(monkeypatch, kind, rows)
+    a, b, bias = normal(*batch, rows, depth), normal(*batch, depth, columns), normal(columns)
+    result = await (Tensor(a, device=device) @ Tensor(b) + Tensor(bias)).numpy()
+    np.testing.assert_allclose(result, a @ b + bias, atol=1e-4)
+
+
+@pytest.mark.parametrize(("kind", "rows"), [(Tile, 70), (Split, 7), (Split, 1)])
+@pytest.mark.parametrize("seed", range(2))
+async def test_any_plan_runs_merged_products(monkeypatch, kind, rows, seed):
+    device = await with_random_plans(monkeypatch, kind, seed)
+    x = normal(rows, 72)
+    weights = [normal(count, 72).astype(ml_dtypes.bfloat16) for count in (48, 40, 40, 24)]
+    normed = rms_norm(Tensor(x, device=device), 1e-6)
+    q, gate, up, v = (normed @ Tensor(weight).T for weight in weights)
+    heads = q.reshape(rows, 3, 16)
+    nodes = [(heads + 2 * heads.swap_halves()).node, (gate.relu() * up).node, v.node]
+    async with device.profile() as profile:
+        await device.run(lambda backend: realize(nodes, backend))
+    assert sum(event.kind == "kernel" for event in profile.events) == (1 if rows == 1 else 2)
+
+    normed = x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-6)
+    q, gate, up, v = (normed @ weight.astype(np.float32).T for weight in weights)
+    heads = q.reshape(rows, 3, 16)
+    for node, expected in zip(nodes, [heads + 2 * np.roll(heads, 8, -1), gate.clip(0) * up, v], strict=True):
+        result = await device.run(lambda backend, node=node: read(node, backend))
+        np.testing.assert_allclose(result, expected, rtol=1e-4, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys", "size", "value_size"),
+    [(1, 700, 64, 64), (2, 2500, 12, 20), (9, 40, 128, 128), (150, 170, 32, 32), (131, 60, 20, 72)],
+)
+async def test_attention_sees_each_range_of_keys(device, queries, keys, size, value_size):
+    q, k, v = normal(queries, 4, size), normal(keys, 2, size), normal(keys, 2, value_size)
+    bias = normal(queries, 4, keys)
+    ranges = np.sort(rng.integers(0, keys + 1, (queries, 2)))
+    ranges[0], ranges[1::7] = (3, keys), 5
+    tensors = [Tensor(array, device=device) for array in (q, k, v, ranges)]
+    result = await packed_attention(*tensors, bias=Tensor(bias)).numpy()
+
+    expected = np.zeros((queries, 4, value_size))
+    for row, (start, end) in enumerate(ranges):
+        for head in range(4 if end > start else 0):
+            scores = k[start:end, head // 2] @ q[row, head] / size**0.5 + bias[row, head, : end - start]
+            weights = np.exp(scores - scores.max())
+            expected[row, head] = weights @ v[start:end, head // 2] / weights.sum()
+    np.testing.assert_allclose(result, expected, atol=2e-5)
