@@ -7,9 +7,19 @@ from argparse import Namespace
 from collections.abc import AsyncIterator
 from typing import Any
 
+from asyncgrad.checkpoint.source import Checkpoint, find_checkpoint
 from asyncgrad.cli.arguments import DEFAULT_MODELS
 from asyncgrad.device import Device
+from asyncgrad.tasks.progress import ProgressBars
 from asyncgrad.tasks.task import LoadOptions
+
+TASKS = {
+    "ForCausalLM": "Generator",
+    "LMHeadModel": "Generator",
+    "ForImageClassification": "ImageClassifier",
+    "ForSequenceClassification": "TextClassifier",
+    "Whisper": "Transcriber",
+}
 
 
 def shows_progress(args: Namespace) -> bool:
@@ -28,6 +38,20 @@ def load_options(args: Namespace) -> LoadOptions:
         "refresh": args.refresh,
         "progress": shows_progress(args),
     }
+
+
+def fetch(name: str, args: Namespace) -> Checkpoint:
+    """Find or download a checkpoint, with no device. This blocks."""
+    progress = ProgressBars() if shows_progress(args) else None
+    return find_checkpoint(name, revision=args.revision, refresh=args.refresh, progress=progress)
+
+
+def task_name(checkpoint: Checkpoint) -> str:
+    """The class that runs a checkpoint, going by the class that saved it."""
+    saved_as = str(checkpoint.config.get("architectures"))
+    if (checkpoint.folder / "modules.json").exists() and "Classification" not in saved_as:
+        return "Embedder"  # Some are built on a language model.
+    return next((task for hint, task in TASKS.items() if hint in saved_as), "Embedder")
 
 
 @contextlib.asynccontextmanager
