@@ -11,10 +11,11 @@ from typing import Any, NamedTuple, Protocol
 
 from asyncgrad.errors import OutOfMemoryError
 from asyncgrad.ir.dtypes import Array, DType
-from asyncgrad.runtime.buffer import Buffer, BufferSpec, round_up, size_class
+from asyncgrad.runtime.buffer import PLAIN, Buffer, BufferSpec, round_up, size_class
 
 ALIGNMENT = 16  # Kernels read memory as vectors of four words.
 RETURN_AT_ONCE = 1 << 20  # Smaller buffers wait for the next allocation, which saves waking the device.
+HEADROOM = 64 << 10  # Of a limit, kept for staging beside a pool, so that results can still be read.
 
 
 class Memory(NamedTuple):
@@ -52,10 +53,13 @@ class Pool(Protocol):
     """Shares out one allocation. The part that nobody uses, or that is only retained, counts as cached."""
 
     @property
-    def spare_bytes(self) -> int: ...
+    def held_bytes(self) -> int: ...
+
+    @property
+    def used_bytes(self) -> int: ...
 
     def shrink(self) -> None:
-        """Give back what can be given back, because something else needs the room."""
+        """Give everything back if none of it is used, because something else needs the room."""
 
 
 class LRUAllocator(Allocator):
@@ -67,9 +71,12 @@ class LRUAllocator(Allocator):
         self._loop = asyncio.get_running_loop()
         self._lock = threading.Lock()  # Any thread may ask for `memory`.
         self._dropped: deque[tuple[int, BufferSpec, Any]] = deque()
+        # Else a buffer that dies in a reference cycle takes its handle with it, and wgpu frees what we cache.
+        self._lent: dict[int, Any] = {}
         self._by_age: dict[int, tuple[int, BufferSpec]] = {}
         self._by_class: dict[tuple[int, BufferSpec], dict[int, Any]] = {}
         self._in_use = self._cached = self._peak = self._buffers = 0
+        self.staging = 0  # Bytes in use by reads, which come back by themselves.
 
     def allocate(self, buffer: Buffer) -> Buffer:
         """Give memory to a buffer that has none yet. It may hold old data, unless its spec is `nolru`."""
@@ -82,10 +89,9 @@ class LRUAllocator(Allocator):
                 f"{self.max_buffer:,} bytes; work on it in parts"
             )
         if not self._provide(buffer, size):
-            for pool in self._live_pools():
-                pool.shrink()
+            self._shrink_pools()
             if not self._provide(buffer, size):
-                raise self._refusal(size)
+                raise self._refusal(size, buffer.spec)
         return buffer
 
     def add_pool(self, pool: Pool) -> None:
@@ -94,16 +100,25 @@ class LRUAllocator(Allocator):
     def memory(self) -> Memory:
         with self._lock:
             self._collect()
-            spare = sum(pool.spare_bytes for pool in self._live_pools())
+            spare = sum(pool.held_bytes - pool.used_bytes for pool in self._live_pools())
             return Memory(self._in_use - spare, self._cached + spare, self._peak, self._buffers)
 
-    def room(self) -> int:
-        """The bytes that can still be allocated under the limit."""
+    def room(self, spec: BufferSpec = PLAIN) -> int:
+        """The bytes that can still be allocated under the limit, by evicting idle buffers."""
         with self._lock:
             self._collect()
-            return self._room()
+            return self._room(spec)
+
+    def room_now(self) -> int:
+        """The same, with the memory of the pools that nobody is using."""
+        return self.room() + sum(pool.held_bytes for pool in self._live_pools() if not pool.used_bytes)
+
+    def room_eventually(self) -> int:
+        """The same, once every pool is idle and every read is over."""
+        return self.room() + self.staging + sum(pool.held_bytes for pool in self._live_pools())
 
     def free_cache(self) -> None:
+        self._shrink_pools()
         with self._lock:
             self._collect()
             self._evict(0)
@@ -111,36 +126,44 @@ class LRUAllocator(Allocator):
     def _live_pools(self) -> list[Pool]:
         return [pool for ref in self._pools if (pool := ref())]
 
+    def _shrink_pools(self) -> None:
+        for pool in self._live_pools():
+            pool.shrink()
+
     def _provide(self, buffer: Buffer, size: int) -> bool:
         spec = buffer.spec
         with self._lock:
             self._collect()
-            if not spec.nolru and size_class(size, 256) <= min(self.max_buffer, self._room()):
+            if not spec.nolru and size_class(size, 256) <= min(self.max_buffer, self._room(spec)):
                 size = size_class(size, 256)
+            if size > self._room(spec):
+                return False
             handle = self._take((size, spec)) if (size, spec) in self._by_class else self._create(size, spec)
             if handle is None:
                 return False
+            self._lent[id(handle)] = handle
             self._in_use += size
+            self.staging += size * spec.host
             self._buffers += 1
             self._peak = max(self._peak, self._in_use + self._cached)
         buffer.handle, buffer.owner, buffer.release = handle, self, partial(self._drop, size, spec, handle)
         return True
 
-    def _room(self) -> int:
-        return (self.limit or 1 << 62) - self._in_use
+    def _room(self, spec: BufferSpec) -> int:
+        if self.limit is None:
+            return 1 << 62
+        return self.limit - self._in_use - (HEADROOM if not spec.host and self._live_pools() else 0)
 
     def _create(self, size: int, spec: BufferSpec) -> Any:
         """A new handle, or None if there is no room even with the cache emptied."""
-        if size > self._room():
-            return None
-        for cached in (self._room() - size, 0):
+        for cached in (self._room(spec) - size, 0):
             self._evict(cached)
             with contextlib.suppress(MemoryError):
                 return self.alloc(size, spec)
         return None
 
-    def _refusal(self, size: int) -> OutOfMemoryError:
-        cause = f"memory_limit is {self.limit:,}" if size > self._room() else "the device is full"
+    def _refusal(self, size: int, spec: BufferSpec) -> OutOfMemoryError:
+        cause = f"memory_limit is {self.limit:,}" if size > self._room(spec) else "the device is full"
         return OutOfMemoryError(
             f"cannot allocate {size:,} bytes: {self._in_use:,} are in use and {cause}; "
             "drop tensors or close models, or load them with a smaller dtype"
@@ -171,7 +194,9 @@ class LRUAllocator(Allocator):
     def _collect(self) -> None:
         while self._dropped:
             size, spec, handle = self._dropped.popleft()
+            del self._lent[id(handle)]
             self._in_use -= size
+            self.staging -= size * spec.host
             self._buffers -= 1
             if not spec.nolru:
                 self._by_age[id(handle)] = (size, spec)

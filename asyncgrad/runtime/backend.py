@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
-from asyncgrad.errors import AsyncgradError
+from asyncgrad.errors import AsyncgradError, ClosedError
 from asyncgrad.ir.dtypes import DType
 from asyncgrad.ir.node import Node
 from asyncgrad.runtime.allocator import LRUAllocator
@@ -57,6 +57,11 @@ class Backend(ABC):
         """Refuse all further work with `error`."""
         self.error = self.error or error
         self.allocator.max_cached = 0
+
+    async def stop(self) -> None:
+        """Refuse further work, and give back idle memory. Backends also wait for what is running."""
+        self.fail(ClosedError("this device has shut down"))
+        self.allocator.free_cache()
 
     def check(self) -> None:
         if self.error:

@@ -1,6 +1,7 @@
 """Turn kernels into programs, off the device's thread and once each."""
 
 import asyncio
+import contextvars
 from abc import ABC, abstractmethod
 from collections import OrderedDict
 from typing import Any
@@ -34,7 +35,8 @@ class Compiler(ABC):
         task = self._cache.pop(kernel, None)
         if task is None or (task.done() and (task.cancelled() or task.exception())):
             self.compiled += 1
-            task = asyncio.create_task(self.compile(kernel))
+            # The cache outlives the caller, whose context may hold a capture and all of its buffers.
+            task = asyncio.create_task(self.compile(kernel), context=contextvars.Context())
             task.add_done_callback(ignore_outcome)
         self._cache[kernel] = task
         if len(self._cache) > MAX_PROGRAMS:

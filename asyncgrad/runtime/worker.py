@@ -5,13 +5,16 @@ so cancelling one can never strand another.
 """
 
 import asyncio
+import atexit
 import contextlib
 import contextvars
 import os
 import threading
+import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 import anyio
@@ -21,7 +24,10 @@ from asyncgrad.errors import ClosedError, UsageError
 
 T = TypeVar("T")
 
+EXIT_GRACE = 3.0  # Seconds that the interpreter's exit waits for a kernel that is already running.
+
 _local = threading.local()
+_serving: dict[threading.Thread, Callable[[], None]] = {}  # Each worker's thread, and what stops it.
 
 
 class Inbox:
@@ -44,14 +50,21 @@ class Inbox:
     def post(self, callback: Callable[[], object]) -> None:
         self._callbacks.append(callback)
         if not self._awake:
-            self._awake = True
-            with contextlib.suppress(RuntimeError):  # The loop is closed, so nobody is waiting.
-                self._wake(self._drain)
+            self._rouse()
+
+    def _rouse(self) -> None:
+        self._awake = True
+        with contextlib.suppress(RuntimeError):  # The loop is closed, so nobody is waiting.
+            self._wake(self._drain)
 
     def _drain(self) -> None:
         self._awake = False
-        for _ in range(len(self._callbacks)):
-            self._callbacks.popleft()()
+        try:
+            for _ in range(len(self._callbacks)):
+                self._callbacks.popleft()()
+        except BaseException:  # Such as KeyboardInterrupt. The other callers must still hear.
+            self._rouse()
+            raise
 
 
 class Reply(Generic[T]):
@@ -93,21 +106,37 @@ class Worker:
         self._inbox = Inbox(self._loop)
         self._pid = os.getpid()
         self._calls: set[asyncio.Task[Any]] = set()
-        self._thread = threading.Thread(target=_serve, args=(self._loop,), name=name, daemon=True)
+        stopping = asyncio.Event()
+        self._thread = threading.Thread(target=_serve, args=(self._loop, stopping), name=name, daemon=True)
+        _serving[self._thread] = stop = partial(self._inbox.post, stopping.set)
         self._thread.start()
-        weakref.finalize(self, self._inbox.post, self._loop.stop).atexit = False
+        weakref.finalize(self, stop).atexit = False
 
-    def post(self, callback: Callable[[], object]) -> None:
-        """Run a callback, which must not raise, on the thread."""
+    def check(self) -> None:
+        """Raises if the thread is gone, since whoever waited for it would hang."""
         if os.getpid() != self._pid:
             raise UsageError(
                 "this device was opened before the process forked, and cannot be used in the child; "
                 "load models after forking, or use the 'spawn' start method"
             )
+        if self._thread not in _serving:
+            raise ClosedError("this device has shut down, because the interpreter is exiting")
+
+    def post(self, callback: Callable[[], object]) -> None:
+        """Run a callback, which must not raise, on the thread."""
+        self.check()
         self._inbox.post(callback)
 
-    async def call(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
-        """Await `work()` on the thread. Cancelling the caller cancels it, without waiting for that."""
+    def clean_up(self, callback: Callable[[], object]) -> None:
+        """Like `post`, for `finally` blocks and finalizers: it does nothing if the thread is gone."""
+        with contextlib.suppress(UsageError):
+            self.post(callback)
+
+    async def call(self, work: Callable[[], Coroutine[Any, Any, T]], *, cancellable: bool = True) -> T:
+        """Await `work()` on the thread.
+
+        A cancelled caller returns at once. The work is cancelled too, unless it is not `cancellable`.
+        """
         if threading.current_thread() is self._thread and os.getpid() == self._pid:
             return await work()
         reply: Reply[T] = Reply()
@@ -132,10 +161,38 @@ class Worker:
         try:
             return await reply.wait()
         finally:
-            if not reply.done:
-                self.post(lambda: [task.cancel() for task in started])
+            if cancellable and not reply.done:
+                self.clean_up(lambda: [task.cancel() for task in started])
 
 
-def _serve(loop: asyncio.AbstractEventLoop) -> None:
-    with asyncio.Runner(loop_factory=lambda: loop) as runner:  # On leaving, it cancels what is left.
-        runner.get_loop().run_forever()
+def on_stop(cleanup: Callable[[], Awaitable[None]]) -> None:
+    """On a worker's thread: await `cleanup()` when the worker is dropped, or the interpreter exits."""
+    vars(_local).setdefault("cleanups", []).append(cleanup)
+
+
+def _serve(loop: asyncio.AbstractEventLoop, stopping: asyncio.Event) -> None:
+    with contextlib.closing(loop):
+        loop.run_until_complete(_run_until(stopping))
+    del _serving[threading.current_thread()]
+
+
+async def _run_until(stopping: asyncio.Event) -> None:
+    # Held by this frame too, so that a forked child, which drops `_local`, never tears a driver down.
+    cleanups: list[Callable[[], Awaitable[None]]] = vars(_local).setdefault("cleanups", [])
+    await stopping.wait()
+    for cleanup in cleanups:
+        await cleanup()
+    others = asyncio.all_tasks() - {asyncio.current_task()}
+    for task in others:
+        task.cancel()
+    await asyncio.gather(*others, return_exceptions=True)
+
+
+@atexit.register
+def _stop_all() -> None:
+    """A daemon thread that is inside a driver or BLAS while the process ends can crash it."""
+    serving, deadline = _serving.copy(), time.monotonic() + EXIT_GRACE
+    for stop in serving.values():
+        stop()
+    for thread in serving:
+        thread.join(max(deadline - time.monotonic(), 0))

@@ -9,10 +9,10 @@ from typing import Any, Generic, Protocol, TypeVar
 import numpy as np
 
 from asyncgrad.device import Device
-from asyncgrad.errors import InputError, OverloadedError
+from asyncgrad.errors import InputError, OutOfMemoryError
 from asyncgrad.ir.dtypes import F32, Array
 from asyncgrad.runtime.worker import Reply
-from asyncgrad.tasks.task import MAX_WAITING, closed, own_copy
+from asyncgrad.tasks.task import MAX_WAITING, closed, overloaded, own_copy
 
 Prepared = TypeVar("Prepared")
 
@@ -62,22 +62,21 @@ class Batcher(Generic[Prepared]):
             return await request.reply.wait()
         finally:
             if not request.reply.done:
-                self._device.worker.post(partial(self._end, request))
+                self._device.worker.clean_up(partial(self._end, request))
 
     def close(self) -> None:
         self._job = None
         for request in list(self._open):
             self._end(request, closed())
-        for step in self._steps:
-            step.cancel()
+        self._queue.clear()
+        while self._steps:
+            self._steps.pop().cancel()
 
     def _add(self, request: Request) -> None:
         if self._job is None:
             request.reply.fail(closed())
         elif len(self._open) >= MAX_WAITING:
-            request.reply.fail(
-                OverloadedError(f"{MAX_WAITING:,} requests are waiting for this model; retry later")
-            )
+            request.reply.fail(overloaded())
         elif not request.items:
             request.reply.set(request.rows)
         else:
@@ -113,7 +112,10 @@ class Batcher(Generic[Prepared]):
         while self._queue:
             request = self._queue[0]
             if request in self._open:
-                left -= job.cost(request.items[request.taken])
+                try:
+                    left -= job.cost(request.items[request.taken])
+                except Exception:  # It goes alone, and preparing it says what is wrong.
+                    left = -1
                 if left < 0 and taken:
                     break
                 taken.append((request, request.taken))
@@ -125,7 +127,7 @@ class Batcher(Generic[Prepared]):
 
     async def _step(self, job: Job[Prepared], taken: list[tuple[Request, int]]) -> None:
         items = [request.items[place] for request, place in taken]
-        prepare = partial(job.prepare, items, [request.options for request, _ in taken])
+        prepare = partial(_prepare, job, items, [request.options for request, _ in taken])
         outcomes = prepare() if job.is_quick(items) else await asyncio.to_thread(prepare)
         ready = []
         for (request, place), outcome in zip(taken, outcomes, strict=True):
@@ -136,10 +138,37 @@ class Batcher(Generic[Prepared]):
             elif request in self._open:
                 ready.append((request, place, outcome))
         if ready:
-            rows = await job.run([prepared for _, _, prepared in ready])
+            rows = await self._run(job, [prepared for _, _, prepared in ready])
             for (request, place, _), row in zip(ready, rows, strict=True):
                 request.rows[place] = row
                 request.answered += 1
                 if request.answered == len(request.items):
                     self._end(request)
                     request.reply.set(request.rows)
+
+    async def _run(self, job: Job[Prepared], prepared: list[Prepared]) -> Array:
+        """When memory is short, wait for other reads to end, and go on in halves."""
+        backend = self._device.backend
+        while True:
+            try:
+                return await job.run(prepared)
+            except OutOfMemoryError:
+                if len(prepared) == 1 and not backend.allocator.staging:
+                    raise
+            await backend.synchronize()
+            if half := len(prepared) // 2:
+                return np.concatenate(
+                    [await self._run(job, part) for part in (prepared[:half], prepared[half:])]
+                )
+
+
+def _prepare(
+    job: Job[Prepared], items: list[object], options: list[object]
+) -> Sequence[Prepared | Exception]:
+    """An item that fails in a way the job did not foresee must still fail alone."""
+    try:
+        return job.prepare(items, options)
+    except Exception as error:
+        if len(items) == 1:
+            return [error.with_traceback(None)]
+    return [_prepare(job, [item], [chosen])[0] for item, chosen in zip(items, options, strict=True)]

@@ -1,6 +1,5 @@
 """Prompts in, text out, whole or as a stream."""
 
-import contextlib
 import secrets
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
@@ -16,10 +15,11 @@ from asyncgrad.runtime.worker import Reply
 from asyncgrad.tasks.chat import ChatTemplate
 from asyncgrad.tasks.decoding import sequence as decoding
 from asyncgrad.tasks.decoding.scheduler import Scheduler
-from asyncgrad.tasks.decoding.sequence import MAX_UNREAD, Completion, Sampling
+from asyncgrad.tasks.decoding.sequence import RESUME_AT, Completion, Sampling
 from asyncgrad.tasks.detokenizer import Detokenizer
 from asyncgrad.tasks.encoding import as_list, check_ids
-from asyncgrad.tasks.task import Loader, LoadOptions, Source, Task, in_thread
+from asyncgrad.tasks.schema import SchemaCompiler
+from asyncgrad.tasks.task import Loader, LoadOptions, Source, Task, in_thread, own_copy
 from asyncgrad.tasks.tokenizer import Tokenizer, check_text
 
 __all__ = ["Completion", "Generator", "Stream"]
@@ -57,19 +57,16 @@ class Generator(Task):
         max_context: int,
     ) -> None:
         super().__init__(loader, scheduler)
-        self._tokenizer, self._template, self._defaults, self._vocab_size = (
-            tokenizer,
-            template,
-            defaults,
-            vocab_size,
-        )
+        self._tokenizer, self._template = tokenizer, template
+        self._defaults, self._vocab_size = defaults, vocab_size
         self.max_context = max_context
+        self._schemas = SchemaCompiler(tokenizer, vocab_size, defaults.eos_ids)
 
     @classmethod
     async def load(
         cls, source: Source, *, max_context: int | None = None, **options: Unpack[LoadOptions]
     ) -> Self:
-        """Load from a Hub id or a folder. `max_context` lowers the model's limit on prompt plus new tokens."""
+        """Load from a Hub id or a folder. `max_context` lowers the limit on prompt plus new tokens."""
         loader = await Loader.start(source, options)
         model = await loader.model("Decoder")
         context = int(_number("max_context", max_context, model.context, 2, model.context, Integral))
@@ -133,23 +130,22 @@ class Generator(Task):
         ids = self._ids(prompt)
         if len(ids) >= self.max_context:
             raise InputError(
-                f"the prompt has {len(ids):,} tokens, which leaves no room in a context of {self.max_context:,}; shorten it"
+                f"the prompt has {len(ids):,} tokens, which leaves no room in a context of "
+                f"{self.max_context:,}; shorten it"
             )
         length = min(len(ids) + (max_tokens or self.max_context), self.max_context)
         stop = options.get("stop")
         detokenizer = Detokenizer(self._tokenizer, ids, () if stop is None else stop)
         ends = frozenset() if options.get("ignore_eos") else defaults.eos_ids
         return decoding.Sequence(
-            ids, length, sampling, ends, detokenizer, None
+            ids, length, sampling, ends, detokenizer, self._schemas.constraint(options)
         ), length - 1 if max_tokens else len(ids)
 
 
 def _snapshot(prompt: object) -> str | list[Any]:
-    return (
-        prompt
-        if isinstance(prompt, str)
-        else as_list(prompt, "a text, a list of token ids or a list of messages")
-    )
+    if isinstance(prompt, str):
+        return prompt
+    return as_list(prompt, "a text, a list of token ids or a list of messages")
 
 
 def _number(name: str, value: Any, default: float, low: float, high: float, kind: type) -> float:
@@ -173,7 +169,8 @@ class Stream:
         build: Callable[[], tuple[decoding.Sequence, int]],
         keeps_pieces: bool = True,
     ) -> None:
-        self._post, self._scheduler = generator.device.worker.post, generator._engine
+        self._worker, self._scheduler = generator.device.worker, generator._engine
+        self._post = self._worker.post
         self._build, self._keeps_pieces = build, keeps_pieces
         self._sequence: decoding.Sequence | None = None
         self._unread: deque[str] = deque()
@@ -205,24 +202,26 @@ class Stream:
     async def _next(self) -> str:
         if self._closed:
             raise StopAsyncIteration
-        sequence = await self._start()
-        if self._unread:
-            await anyio.lowlevel.checkpoint_if_cancelled()
-        while True:
-            waiter: Reply[None] = Reply()
-            sequence.waiter = waiter  # Set before looking, so that no news can slip between.
+        sequence = self._sequence or await self._start()
+        if self._unread:  # A reader that lags must still let other tasks, and timeouts, have their turn.
+            await anyio.lowlevel.checkpoint()
+        while not self._unread:
+            sequence.waiter = waiter = Reply()  # Set before looking, so that no news can slip between.
             outcome = sequence.outcome
             if self._unread:
-                piece = self._unread.popleft()
-                if len(self._unread) == MAX_UNREAD // 2:
-                    self._post(self._scheduler.wake)
-                return piece
+                break
             if outcome:
-                raise outcome if isinstance(outcome, Exception) else StopAsyncIteration
+                raise own_copy(outcome) if isinstance(outcome, Exception) else StopAsyncIteration
+            self._worker.check()
             await waiter.wait()
+        piece = self._unread.popleft()
+        if len(self._unread) == RESUME_AT:
+            self._post(partial(self._scheduler.resume, sequence))
+        return piece
 
     async def _start(self) -> decoding.Sequence:
         if self._sequence is None:
+            self._worker.check()
             sequence, needed = await in_thread(self._build)
             if self._closed:
                 raise ClosedError("this stream was closed")
@@ -232,9 +231,9 @@ class Stream:
 
             def add(scheduler: Scheduler = self._scheduler) -> None:
                 scheduler.add(sequence, needed)
-                accepted.fail(sequence.outcome) if isinstance(sequence.outcome, Exception) else accepted.set(
-                    None
-                )
+                if isinstance(sequence.outcome, Exception):
+                    accepted.fail(own_copy(sequence.outcome))
+                accepted.set(None)
 
             self._post(add)
             await accepted.wait()
@@ -243,7 +242,8 @@ class Stream:
     def _end(self) -> None:
         sequence, self._closed = self._sequence, True
         if sequence and not sequence.outcome:
-            self._post(partial(self._scheduler.remove, sequence, ClosedError("this stream was closed")))
+            error = ClosedError("this stream was closed")
+            self._worker.clean_up(partial(self._scheduler.remove, sequence, error))
 
     async def aclose(self) -> None:
         """End the request, and wait until its memory is free."""
@@ -267,5 +267,4 @@ class Stream:
 
     def __del__(self) -> None:
         if not self._closed:
-            with contextlib.suppress(UsageError):  # In a forked child.
-                self._end()
+            self._end()

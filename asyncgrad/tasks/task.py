@@ -5,19 +5,27 @@ import logging
 import os
 import threading
 from collections.abc import Awaitable, Callable, Sequence
-from functools import partial
+from functools import partial, wraps
 from importlib import import_module
 from pathlib import Path
 from pkgutil import iter_modules
 from typing import Any, Protocol, Self, TypeAlias, TypedDict, TypeVar
 
+import anyio.lowlevel
 import anyio.to_thread
 
 from asyncgrad.checkpoint.config import Config
 from asyncgrad.checkpoint.source import Checkpoint, Progress, find_checkpoint
 from asyncgrad.checkpoint.weights import load_module, read_headers
 from asyncgrad.device import Device, DeviceLike
-from asyncgrad.errors import AsyncgradError, ClosedError, InputTypeError, UnsupportedError
+from asyncgrad.errors import (
+    AsyncgradError,
+    ClosedError,
+    InputTypeError,
+    OutOfMemoryError,
+    OverloadedError,
+    UnsupportedError,
+)
 from asyncgrad.nn import Module
 from asyncgrad.nn.precision import check_dtype
 from asyncgrad.runtime.worker import Inbox
@@ -29,8 +37,10 @@ Source: TypeAlias = str | os.PathLike[str]
 Architecture: TypeAlias = Callable[[Config], Module]
 
 MAX_WAITING = 65536  # Requests for one model.
+THREADS = 16  # For the blocking work of one event loop's calls.
 
 logger = logging.getLogger("asyncgrad")
+_limiter = anyio.lowlevel.RunVar[anyio.CapacityLimiter]("asyncgrad threads")
 
 
 class LoadOptions(TypedDict, total=False):
@@ -51,9 +61,27 @@ def closed() -> ClosedError:
     return ClosedError("this model is closed; load it again to use it")
 
 
+def overloaded() -> OverloadedError:
+    return OverloadedError("too many requests are waiting for this model; retry later")
+
+
 def own_copy(error: Exception) -> Exception:
     """Each caller adds its own frames to what it raises, and ours would keep device memory alive."""
     return type(error)(*error.args) if isinstance(error, AsyncgradError) else error
+
+
+def _keeping_nothing(load: Callable[..., Awaitable[T]]) -> Callable[..., Awaitable[T]]:
+    """The traceback of a failed load would hold its weights, just when the caller tries a smaller model."""
+
+    @wraps(load)
+    async def guarded(*args: Any, **options: Any) -> T:
+        try:
+            return await load(*args, **options)
+        except (AsyncgradError, anyio.get_cancelled_exc_class()) as error:
+            error.__traceback__ = None
+            raise
+
+    return guarded
 
 
 class Task:
@@ -63,13 +91,18 @@ class Task:
         self.device, self.revision = loader.device, loader.checkpoint.revision
         self._name, self._engine = loader.checkpoint.name, engine
 
+    def __init_subclass__(cls) -> None:
+        if load := vars(cls).get("load"):
+            setattr(cls, "load", classmethod(_keeping_nothing(load.__func__)))  # noqa: B010
+
     async def aclose(self) -> None:
         """Free the model's memory. Calls in flight raise ClosedError. The device stays open."""
 
         async def close() -> None:
             self._engine.close()
+            await asyncio.sleep(0)  # The steps that it cancelled let go on the loop's next turn.
 
-        await self.device.worker.call(close)
+        await self.device.worker.call(close, cancellable=False)
 
     async def __aenter__(self) -> Self:
         return self
@@ -167,27 +200,34 @@ class Loader:
             self.report("compile", len(captures), len(sizes))
 
         if allocator.limit is None:
+            tasks = [asyncio.create_task(one(size)) for size in sizes]
             try:
-                async with asyncio.TaskGroup() as group:
-                    for size in sizes:
-                        group.create_task(one(size))
-            except ExceptionGroup as failures:
-                captures.clear()
-                raise failures.exceptions[0] from None
+                await asyncio.gather(*tasks)
+            finally:
+                while tasks:  # A failed task holds this frame, through its traceback.
+                    tasks.pop().cancel()
         else:
             each = 0.0
             for size in sizes:
-                if size <= required or each * size < allocator.room() / 4:
-                    before = allocator.room()
-                    await one(size)
-                    each = (before - allocator.room()) / size
+                before = allocator.room_now()
+                if size <= required or each * size < before / 4:
+                    try:
+                        await one(size)
+                    except OutOfMemoryError:
+                        if size <= required:
+                            raise
+                        break
+                    each = (before - allocator.room_now()) / size
             self.report("compile", len(sizes), len(sizes))
         return dict(sorted(captures.items()))
 
 
 async def in_thread(work: Callable[[], T]) -> T:
     """A cancelled caller returns at once, and the thread's result is dropped."""
-    return await anyio.to_thread.run_sync(work, abandon_on_cancel=True)
+    # Not anyio's default limiter: a web app's sync endpoints can hold all of that while they wait for us.
+    if (limiter := _limiter.get(None)) is None:
+        _limiter.set(limiter := anyio.CapacityLimiter(THREADS))
+    return await anyio.to_thread.run_sync(work, abandon_on_cancel=True, limiter=limiter)
 
 
 def _architecture(checkpoint: Checkpoint, role: str) -> Architecture:

@@ -7,7 +7,6 @@ from concurrent.futures import Future
 from queue import SimpleQueue
 from threading import Thread
 from typing import TypeVar
-from weakref import finalize
 
 import numpy as np
 
@@ -20,6 +19,7 @@ from asyncgrad.runtime.allocator import LRUAllocator
 from asyncgrad.runtime.backend import Backend, Call, DeviceInfo, Graph
 from asyncgrad.runtime.buffer import Buffer, BufferSpec
 from asyncgrad.runtime.compiler import Compiler
+from asyncgrad.runtime.worker import on_stop
 
 T = TypeVar("T")
 
@@ -105,8 +105,9 @@ class CPUBackend(Backend):
         self.allocator, self.compiler = MallocAllocator(self, memory_limit), CPUCompiler("cpu")
         self._jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         # An executor's threads would hold up the interpreter's exit until their queue is empty.
-        Thread(target=_work, args=(self._jobs,), name="asyncgrad numpy", daemon=True).start()
-        finalize(self, self._jobs.put, None)
+        self._thread = Thread(target=_work, args=(self._jobs,), name="asyncgrad numpy", daemon=True)
+        self._thread.start()
+        on_stop(self.stop)
 
     def itemsize(self, dtype: DType) -> int:
         return stored_dtype(dtype).itemsize
@@ -163,7 +164,7 @@ class CPUBackend(Backend):
         except MemoryError as failure:
             error = OutOfMemoryError, f"the host ran out of memory in {program.kernel.name}: {failure}"
         except Exception as failure:
-            self.error = DeviceLostError(f"{program.kernel.name} failed on the cpu: {failure!r}")
+            self.fail(DeviceLostError(f"{program.kernel.name} failed on the cpu: {failure!r}"))
         for block in blocks[:outputs]:
             block.error = error
 
@@ -173,9 +174,14 @@ class CPUBackend(Backend):
     async def pace(self) -> None:
         await self.synchronize()
 
+    async def stop(self) -> None:
+        await super().stop()
+        self._jobs.put(None)
+        self._thread.join()
+
 
 def _work(jobs: "SimpleQueue[Callable[[], None] | None]") -> None:
     with np.errstate(all="ignore"):  # Like a GPU, give inf and NaN without a warning.
         while job := jobs.get():
             job()
-            del job  # It may hold the last reference to the device.
+            del job  # Or its memory would be held until the next one.

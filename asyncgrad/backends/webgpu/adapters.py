@@ -1,5 +1,6 @@
 """Find adapters, and open a wgpu device on one. These calls block."""
 
+import os
 import threading
 from collections.abc import Mapping
 from typing import Any
@@ -14,10 +15,16 @@ APIS = ("Vulkan", "Metal", "D3D12")  # Not OpenGL, which lacks limits that the k
 TIMESTAMPS = "timestamp-query"
 
 _lock = threading.Lock()  # wgpu makes its one instance on first use, unguarded.
+_pid = os.getpid()
 
 
 def find_adapters() -> list[Any]:
     """Best first, and each once: Windows offers a card through both Vulkan and D3D12."""
+    if os.getpid() != _pid:  # The driver's threads are gone, and any call would wait for them for ever.
+        raise DeviceError(
+            "WebGPU was used before the process forked, and cannot be used in the child; "
+            "load models after forking, or use the 'spawn' start method or device='cpu'"
+        )
     with _lock:
         adapters = [
             found for found in wgpu.gpu.enumerate_adapters_sync() if found.info["backend_type"] in APIS

@@ -51,11 +51,8 @@ class WebGPUAllocator(LRUAllocator):
 
     def copyout(self, buffer: Buffer, offset: int, count: int, dtype: DType) -> "asyncio.Future[Array]":
         self._backend.check()
-        nbytes, started, profile = (
-            round_up(count * dtype.itemsize, WORD),
-            time.perf_counter(),
-            self._backend.profile,
-        )
+        nbytes = round_up(count * dtype.itemsize, WORD)
+        started, profile = time.perf_counter(), self._backend.profile
         staging = self.allocate(Buffer(nbytes, STAGING))
         self._queue.encoder.copy(staging.handle, 0, buffer.handle, buffer.offset + offset, nbytes)
         self._queue.flush()

@@ -1,6 +1,7 @@
 """A wgpu device as a backend."""
 
 import asyncio
+import contextlib
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -12,9 +13,10 @@ from asyncgrad.backends.webgpu.compiler import WebGPUCompiler
 from asyncgrad.backends.webgpu.graph import WebGPUGraph
 from asyncgrad.backends.webgpu.queue import Queue
 from asyncgrad.backends.webgpu.wgsl.tiles import Target
-from asyncgrad.errors import AsyncgradError
+from asyncgrad.errors import AsyncgradError, DeviceLostError
 from asyncgrad.runtime.backend import Backend, Call, Graph
 from asyncgrad.runtime.buffer import Buffer
+from asyncgrad.runtime.worker import on_stop
 
 MAX_BUFFERS = 16  # More would only make kernels that compile slowly.
 UPLOAD_WINDOW = 32 << 20  # wgpu holds a copy of every write until the GPU has taken it.
@@ -37,6 +39,7 @@ class WebGPUBackend(Backend):
         )
         self.compiler = WebGPUCompiler(device, target)
         self._last_window: asyncio.Future[None] | None = None
+        on_stop(self.stop)
 
     def graph(self, calls: Sequence[Call], variables: Buffer | None = None) -> Graph:
         self.check()
@@ -55,6 +58,14 @@ class WebGPUBackend(Backend):
     def fail(self, error: AsyncgradError) -> None:
         super().fail(error)
         self.queue.abandon(error)
+
+    async def stop(self) -> None:
+        if not self.error:
+            with contextlib.suppress(DeviceLostError):
+                self._fence()  # Work that nobody reads may be running too.
+        await super().stop()
+        self.compiler.close()
+        await self.queue.drain()
 
     def _fence(self) -> "asyncio.Future[None]":
         self.check()

@@ -23,6 +23,7 @@ TURN = 100e-6  # The longest that polling keeps the device's loop to itself.
 class Queue:
     def __init__(self, device: Any, on_lost: Callable[[AsyncgradError], None]) -> None:
         self.device, self._on_lost = device, on_lost
+        self.borrowed = False  # Whether the device is an app's, which may destroy it.
         self._loop = asyncio.get_running_loop()
         self._commands: list[Any] = []
         self._encoder: native.Encoder | None = None
@@ -53,6 +54,8 @@ class Queue:
         self._close_encoder()
         commands, self._commands = self._commands, []
         if commands or even_if_empty:
+            if self.borrowed:  # This raises on a destroyed device, where a submit would abort.
+                self.guarded(native.Encoder(self.device).finish)
             self.guarded(native.submit, self.device, commands)
 
     def guarded(self, call: Callable[..., T], *args: Any) -> T:
@@ -82,6 +85,11 @@ class Queue:
             if not future.done():
                 future.set_exception(type(error)(*error.args))
 
+    async def drain(self) -> None:
+        """Wait for every callback that is due, since wgpu keeps the device alive until then."""
+        while self._waiting:
+            await asyncio.sleep(TICK)
+
     def _close_encoder(self) -> None:
         if encoder := self._encoder:
             self._encoder = None
@@ -97,9 +105,8 @@ class Queue:
         age = now - next(iter(self._waiting.values()))[0]
         native.poll(self.device)
         while not self._finished and age < NAP_UNTIL and now - started < TURN:
-            if (
-                age > SPIN_UNTIL or len(self._waiting) > 1
-            ):  # With more work queued, the GPU stays busy anyway.
+            # With more work queued, the GPU stays busy during a nap.
+            if age > SPIN_UNTIL or len(self._waiting) > 1:
                 time.sleep(NAP)
             native.poll(self.device)
             now = time.perf_counter()
@@ -112,12 +119,16 @@ class Queue:
             self._loop.call_later(TICK, self._poll)
 
     def _finish(self, future: "asyncio.Future[Any]", succeeded: bool) -> None:
+        _, then = self._waiting[future]
         if not succeeded:
             self._on_lost(
                 DeviceLostError("the GPU failed before its work was done; its driver may have reset")
             )
-        _, then = self._waiting.pop(future)
-        if succeeded:
-            result = then()
-            if not future.done():
-                future.set_result(result)
+        else:
+            try:
+                result = then()
+                if not future.done():
+                    future.set_result(result)
+            except Exception as error:  # Every other caller depends on the polling going on.
+                self._on_lost(DeviceLostError(f"reading from the GPU failed: {error!r}"))
+        del self._waiting[future]

@@ -15,7 +15,6 @@ from asyncgrad.runtime.buffer import LASTING, Buffer
 Key: TypeAlias = tuple[int, tuple[int, ...]]  # The serial number of everything before a page, and its tokens.
 
 FIRST_BYTES = 256 << 20
-HEADROOM = 64 << 10  # Left for staging when the pools grow to a memory limit.
 POOL_SIZE = 3  # The slot of the variable that says how many pages the pools have.
 
 
@@ -33,42 +32,51 @@ class PagePool:
         shape, rows = (self.most * PAGE, heads, size), Variable(POOL_SIZE, self.most)
         self.pools = [placeholder(shape, F32, device, rows) for _ in range(2 * layers)]
         for pool in self.pools:
-            pool.buffer = self._allocator.allocate(Buffer(self._page_bytes, LASTING))
+            pool.buffer = Buffer(0, LASTING)
         self.on_resize: list[Callable[[], None]] = []
-        self.size = 1
-        self._free = [0]
+        self.size, self._first_size = 0, 1
+        self.refused = False  # Whether the device itself had no room for more, at the last try.
+        self._free: list[int] = []
         self._users: dict[int, int] = {}
         self._retained: dict[int, None] = {}  # Unused pages that hold a known prefix, oldest first.
         self._by_key: dict[Key, tuple[int, int]] = {}
         self._keys: dict[int, Key] = {}
         self._serials = count(1)
-        self._growing = False
+        self._pinned = True  # While kernels are being bound to the pools, or the pools are growing.
         self._allocator.add_pool(self)
+        self._resize(1)
 
     @property
-    def spare_bytes(self) -> int:
-        return sum(pool.buffer.nbytes - len(self._users) * self._page_bytes for pool in self.pools)
+    def held_bytes(self) -> int:
+        return sum(pool.buffer.nbytes for pool in self.pools)
+
+    @property
+    def used_bytes(self) -> int:
+        return self.bytes_for(len(self._users))
 
     @property
     def capacity(self) -> int:
-        """The pages there could be, with the memory that is left."""
-        # Growing copies one pool at a time, so one more than their number must fit.
-        held = sum(pool.buffer.nbytes for pool in self.pools)
-        fitting = (self._allocator.room() + held - HEADROOM) // ((len(self.pools) + 1) * self._page_bytes)
-        return min(max(fitting, self.size), self.most)
+        """The pages there could be, if no other model were generating."""
+        return self._fitting(self._allocator.room_eventually())
 
     def bytes_for(self, pages: int) -> int:
         return pages * self._page_bytes * len(self.pools)
 
     def reserve(self, context: int) -> None:
-        self._grow(min(pages_for(context), FIRST_BYTES // self.bytes_for(1), self.capacity // 4))
+        """Call this once every step is recorded. Growing rebinds them all, so start with a useful size."""
+        self._pinned = False
+        self._first_size = min(pages_for(context), FIRST_BYTES // self.bytes_for(1), self.capacity // 4)
+        self.make_room(self._first_size)
 
     def make_room(self, pages: int) -> bool:
         """Whether `take` can give that many, if need be by growing."""
-        short = pages - len(self._free) - len(self._retained)
-        if 0 < short <= self.capacity - self.size:
-            self._grow(min(max(2 * self.size, self.size + short), self.capacity))
-        return pages <= len(self._free) + len(self._retained)
+        least = self.size + pages - len(self._free) - len(self._retained)
+        if self.size < least and not self.refused:
+            most = self._fitting(self._allocator.room_now() + (self.held_bytes if self._users else 0))
+            if least <= most:
+                ample = min(max(2 * self.size, self._first_size, least), most)
+                self.refused = not (self._grow(ample) or self._grow(least))
+        return least <= self.size
 
     def take(self) -> int:
         if self._free:
@@ -90,7 +98,7 @@ class PagePool:
                     self._free.append(page)
 
     def match(self, tokens: Sequence[int]) -> tuple[list[int], int]:
-        """Take the pages that already hold the start of `tokens`. Also gives the serial number of that start."""
+        """Take the pages that already hold a prefix of `tokens`. Also gives its serial number."""
         pages, serial = [], 0
         for end in range(PAGE, len(tokens) + 1, PAGE):
             if not (found := self._by_key.get((serial, tuple(tokens[end - PAGE : end])))):
@@ -113,32 +121,38 @@ class PagePool:
         self._retained, self._by_key, self._keys = {}, {}, {}
 
     def shrink(self) -> None:
-        if not self._users and not self._growing and self.size:
+        if not self._users and not self._pinned:
             self.forget()
             self.size, self._free = 0, []
-            self._resized()
+            self._unbind()
             for pool in self.pools:
                 pool.buffer.swap(Buffer(0))
 
-    def _grow(self, size: int) -> None:
-        self._growing = True
-        try:
-            for pool in self.pools:
-                if pool.buffer.nbytes < size * self._page_bytes:
-                    self._resized()
-                    larger = self._allocator.allocate(Buffer(size * self._page_bytes, LASTING))
-                    if self._users or self._retained:
-                        self._allocator.transfer(larger, pool.buffer, self.size * self._page_bytes)
-                    pool.buffer.swap(larger)
-                    del larger
-        except OutOfMemoryError:
-            self.most = max(self.size, size // 2) if self._allocator.limit is None else self.most
-            return
-        finally:
-            self._growing = False
-        self._free += reversed(range(self.size, size))
-        self.size = max(size, self.size)
+    def _fitting(self, nbytes: int) -> int:
+        # Growing copies one pool at a time, so one more than their number must fit.
+        return min(max(nbytes // ((len(self.pools) + 1) * self._page_bytes), self.size), self.most)
 
-    def _resized(self) -> None:
+    def _grow(self, size: int) -> bool:
+        self._pinned = True
+        try:
+            self._resize(size)
+        except OutOfMemoryError:  # Every pool still holds at least the pages that it had.
+            return False
+        finally:
+            self._pinned = False
+        return True
+
+    def _resize(self, size: int) -> None:
+        self._unbind()
+        for pool in self.pools:
+            other = self._allocator.allocate(Buffer(size * self._page_bytes, LASTING))
+            if self._users or self._retained:
+                self._allocator.transfer(other, pool.buffer, self.size * self._page_bytes)
+            pool.buffer.swap(other)
+            del other  # Its room is needed for the next.
+        self._free += reversed(range(self.size, size))
+        self.size = size
+
+    def _unbind(self) -> None:
         for callback in self.on_resize:
             callback()

@@ -12,7 +12,8 @@ from asyncgrad.tasks.detokenizer import Detokenizer
 
 FinishReason: TypeAlias = Literal["stop", "length"]
 
-MAX_UNREAD = 64  # Pieces. A stream with this many waits for its reader.
+MAX_UNREAD = 64  # Pieces. A stream with this many is paused, until its reader has taken half.
+RESUME_AT = MAX_UNREAD // 2
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,8 @@ class Sequence:
     ) -> None:
         self.tokens, self.prompt_tokens, self.max_length = prompt, len(prompt), max_length
         self.sampling, self.constraint = sampling, constraint
+        # Masks are made outside the step, so that a constraint that fails ends its own request alone.
+        self.banned = ~constraint.allowed() if constraint else None
         self._end_tokens, self._detokenizer = end_tokens, detokenizer
         self._pieces: list[str] = []
         self._seen: Array | None = None
@@ -99,6 +102,7 @@ class Sequence:
             self._seen[token // 32] |= 1 << token % 32
         if self.constraint:
             self.constraint.advance(token)
+            self.banned = ~self.constraint.allowed()
         self._emit(self._detokenizer.push(token))
         if self._detokenizer.stopped:
             return self._finish("stop")

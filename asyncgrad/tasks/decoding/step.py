@@ -24,9 +24,8 @@ MAX_SEQUENCES = 64  # In one step.
 MAX_PROMPTS = 16  # In a step too large for decoding, where few rows need logits.
 MAX_LISTED = 1 << 16  # Pages in one step, unless one context has more.
 HISTORY = 4  # Steps whose sampled tokens stay on the device, for the steps that are submitted ahead.
-SEQUENCE_ROW = struct.Struct(
-    "<ffIIQIII"
-)  # `ops.SAMPLING`, the last token's row, its place in the history, and a flag.
+# `ops.SAMPLING`, the last token's row, its place in the history, and whether the masks apply.
+SEQUENCE_ROW = struct.Struct("<ffIIQIII")
 
 
 class Feed(NamedTuple):
@@ -81,7 +80,7 @@ class Step(NamedTuple):
         return cls(capture, size, count, listed, words)
 
     def launch(self, feeds: List[Feed], number: int, pool_size: int) -> "asyncio.Future[Array]":
-        """Submit the `number`-th step. Gives a token for each feed, which counts if it reached the sequence's end."""
+        """Submit the `number`-th step. Gives a token for each feed; it counts if the feed left none over."""
         tokens: list[int] = []  # Id, position, slot, and the range of keys, for each token.
         pages: list[int] = []
         rows, masks = [], None
@@ -89,13 +88,8 @@ class Step(NamedTuple):
             base, own = len(pages) * PAGE, sequence.pages
             ids = sequence.tokens[start : start + count] or [sequence.latest - HISTORY * MAX_SEQUENCES]
             for position, token in enumerate(ids, start):
-                tokens += (
-                    token,
-                    position,
-                    own[position // PAGE] * PAGE + position % PAGE,
-                    base,
-                    base + position + 1,
-                )
+                slot = own[position // PAGE] * PAGE + position % PAGE
+                tokens += token, position, slot, base, base + position + 1
             pages += own[: pages_for(start + count)]
             sequence.latest = number % HISTORY * MAX_SEQUENCES + row
             temperature, top_p, top_k, _, seed = sequence.sampling
@@ -108,19 +102,12 @@ class Step(NamedTuple):
             if masked:
                 masks = np.zeros((len(feeds), 2, self.words), U32) if masks is None else masks
                 masks[row, 0] = sequence.seen(self.words)
-                if sequence.constraint:
-                    masks[row, 1] = ~sequence.constraint.allowed()
-        penalties = (
-            None
-            if masks is None
-            else np.array([feed.sequence.sampling.repetition_penalty for feed in feeds], F32)
-        )
-        inputs = [
-            np.array(tokens, I32),
-            np.frombuffer(b"".join(rows), U32),
-            penalties,
-            np.array(pages, I32),
-            masks,
-        ]
+                if sequence.banned is not None:
+                    masks[row, 1] = sequence.banned
+        penalties = None
+        if masks is not None:
+            penalties = np.array([feed.sequence.sampling.repetition_penalty for feed in feeds], F32)
+        settings = np.frombuffer(b"".join(rows), U32)
+        inputs = [np.array(tokens, I32), settings, penalties, np.array(pages, I32), masks]
         self.capture(inputs, (len(tokens) // 5, len(feeds), len(pages), pool_size))
         return self.capture.read(rows=len(feeds))
