@@ -3,8 +3,9 @@
 import asyncio
 
 import pytest
+from serving import save_bert, save_llama
 
-from asyncgrad import Device
+from asyncgrad import Device, Embedder, Generator
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -43,3 +44,33 @@ def device(request):
 def backend_name(request):
     """For tests that are too slow to run three times, or that open a device of their own."""
     return request.param
+
+
+@pytest.fixture(scope="session")
+def tiny_llama(tmp_path_factory):
+    return save_llama(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="session")
+def tiny_bert(tmp_path_factory):
+    return save_bert(tmp_path_factory.mktemp("bert"))
+
+
+@pytest.fixture(scope="session")
+def serving_device(backend_name):
+    """For tests that count a device's memory, and so must leave nothing on it."""
+    return asyncio.run(open_device(backend_name))
+
+
+@pytest.fixture
+async def tiny_generator(serving_device, tiny_llama):
+    async with await Generator.load(tiny_llama, device=serving_device) as generator:
+        yield generator
+        serving_device.backend.allocator.limit = None
+
+
+@pytest.fixture
+async def tiny_embedder(serving_device, tiny_bert):
+    async with await Embedder.load(tiny_bert, device=serving_device) as embedder:
+        yield embedder
+        serving_device.backend.allocator.limit = None

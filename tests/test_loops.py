@@ -1,0 +1,150 @@
+"""Any event loop, in any thread, and processes that fork or exit at a bad moment."""
+
+import asyncio
+import os
+import subprocess
+import sys
+import textwrap
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import anyio
+import numpy as np
+import pytest
+from serving import PATIENCE, assert_greedy, prompt, returns_to, together
+
+from asyncgrad import Embedder, Generator
+
+LOOPS = {"asyncio": anyio.run, "trio": partial(anyio.run, backend="trio")}
+if sys.platform != "win32":
+    LOOPS["uvloop"] = partial(anyio.run, backend_options={"use_uvloop": True})
+
+
+async def serve(llm, embedder, seed):
+    async def one(ids):
+        with anyio.move_on_after(0.002):
+            await llm.generate(ids, ignore_eos=True)
+        async with llm.stream(ids, max_tokens=6) as stream:
+            assert "".join([piece async for piece in stream]) == stream.result.text
+        assert_greedy(ids, stream.result.token_ids, 6)
+        alone, listed = await embedder.embed_tokens([ids]), await embedder.embed_tokens([[5], ids])
+        np.testing.assert_allclose(alone[0], listed[1], atol=1e-5)
+
+    with anyio.fail_after(PATIENCE):
+        async with anyio.create_task_group() as group:
+            for length in range(5, 9):
+                group.start_soon(one, prompt(seed + length, length))
+
+
+@pytest.mark.parametrize("loop", LOOPS)
+def test_models_are_opened_used_and_closed_in_successive_loops(loop, serving_device, tiny_llama, tiny_bert):
+    run, start, stages = LOOPS[loop], serving_device.memory().in_use, set()
+    llm = run(
+        partial(
+            Generator.load, tiny_llama, device=serving_device, progress=lambda stage, *_: stages.add(stage)
+        )
+    )
+    embedder = run(partial(Embedder.load, tiny_bert, device=serving_device))
+    for seed in (0, 10):
+        run(serve, llm, embedder, seed)
+    stream = llm.stream([300], max_tokens=4)
+    pieces = [run(stream.__anext__) for _ in range(4)]
+    assert "".join(pieces) == run(partial(llm.generate, [300], max_tokens=4)).text
+    run(llm.aclose)
+    run(embedder.aclose)
+    run(returns_to, serving_device, start)
+    assert stages == {"tokenizer", "weights", "compile"}
+
+
+def test_loops_in_several_threads_share_models(tiny_generator, tiny_embedder):
+    with ThreadPoolExecutor() as threads:
+        runs = [
+            threads.submit(run, serve, tiny_generator, tiny_embedder, 10 * seed)
+            for seed, run in enumerate(LOOPS.values())
+        ]
+    assert [run.exception() for run in runs] == [None] * len(LOOPS)
+
+
+def test_a_loop_that_closes_with_calls_in_flight_disturbs_nobody(tiny_generator):
+    async def abandon():
+        tasks = [asyncio.create_task(tiny_generator.generate([seed], ignore_eos=True)) for seed in range(4)]
+        await tiny_generator.generate([300], max_tokens=1)
+        return tasks
+
+    start = tiny_generator.device.memory().in_use
+    assert all(task.cancelled() for task in asyncio.run(abandon()))
+    assert_greedy([300], asyncio.run(tiny_generator.generate([300], max_tokens=5)).token_ids, 5)
+    asyncio.run(returns_to(tiny_generator.device, start))
+
+
+async def test_sync_endpoints_that_hold_every_worker_thread_still_get_answers(tiny_generator):
+    anyio.to_thread.current_default_thread_limiter().total_tokens = 2
+    endpoint = partial(anyio.from_thread.run, partial(tiny_generator.generate, [300], max_tokens=2))
+    for done in await together(*[anyio.to_thread.run_sync(endpoint) for _ in range(4)]):
+        assert_greedy([300], done.token_ids, 2)
+
+
+PREAMBLE = """
+import asyncio, os, sys
+from asyncgrad import AsyncgradError, Device, Embedder, Generator
+name, llama, bert = sys.argv[1:]
+llm = asyncio.run(Generator.load(llama, device=name))
+embedder = asyncio.run(Embedder.load(bert, device=name))
+"""
+
+
+@pytest.fixture
+def script(backend_name, tiny_llama, tiny_bert):
+    """Runs code in a new process that has both models, and must end cleanly. Gives the words it prints."""
+
+    def run(code):
+        source = PREAMBLE + textwrap.dedent(code)
+        command = [
+            sys.executable,
+            "-W",
+            "ignore::DeprecationWarning",
+            "-c",
+            source,
+            backend_name,
+            tiny_llama,
+            tiny_bert,
+        ]
+        done = subprocess.run(command, capture_output=True, text=True, timeout=4 * PATIENCE)
+        assert done.returncode == 0, done.stderr
+        assert "Traceback" not in done.stderr
+        return done.stdout.split()
+
+    return run
+
+
+def test_a_process_exits_cleanly_with_unclosed_models_at_work(script):
+    printed = script("""
+        async def main():
+            streams = [llm.stream([seed] * 200, ignore_eos=True) for seed in range(50)]
+            tasks = [asyncio.ensure_future(anext(stream)) for stream in streams]
+            huge = asyncio.create_task(embedder.embed(["a b c"] * 5_000_000))
+            await tasks[0]
+            print(huge.done())
+            return streams, huge
+        loop = asyncio.new_event_loop()  # Left open, so that nothing is cancelled.
+        kept = loop.run_until_complete(main())
+    """)
+    assert printed == ["False"]
+
+
+if hasattr(os, "fork"):
+
+    def test_a_forked_child_is_refused_at_once_and_the_parent_goes_on(script, backend_name):
+        printed = script("""
+            before = asyncio.run(embedder.embed("a"))
+            if not os.fork():
+                for call in (embedder.embed("a"), llm.generate("a"), Embedder.load(bert, device=name)):
+                    try:
+                        print((asyncio.run(asyncio.run(call).embed("a")) == before).all())
+                    except AsyncgradError as error:
+                        print("refused" if "forked" in str(error) else error)
+                sys.stdout.flush()
+                os._exit(0)
+            print(os.wait()[1], (asyncio.run(embedder.embed("a")) == before).all())
+        """)
+        assert printed == ["refused", "refused", "True" if backend_name == "cpu" else "refused", "0", "True"]
