@@ -24,14 +24,43 @@ from asyncgrad.errors import (
 if TYPE_CHECKING:
     from asyncgrad import nn
     from asyncgrad.checkpoint.weights import load_safetensors
+    from asyncgrad.convolution import conv1d, conv2d
+    from asyncgrad.creation import arange, eye, full, full_like, ones, ones_like, zeros, zeros_like
     from asyncgrad.device import Device
+    from asyncgrad.functional import (
+        concatenate,
+        layer_norm,
+        matmul,
+        maximum,
+        minimum,
+        normalize,
+        pad,
+        rms_norm,
+        scaled_dot_product_attention,
+        sort,
+        stack,
+        where,
+    )
+    from asyncgrad.interop import from_wgpu, to_wgpu, wgsl_kernel
+    from asyncgrad.pooling import (
+        adaptive_avg_pool1d,
+        adaptive_avg_pool2d,
+        adaptive_max_pool1d,
+        adaptive_max_pool2d,
+        avg_pool1d,
+        avg_pool2d,
+        max_pool1d,
+        max_pool2d,
+    )
     from asyncgrad.tasks.embedder import Embedder
     from asyncgrad.tasks.generator import Completion, Generator, Stream
     from asyncgrad.tasks.image_classifier import ImageClassifier
     from asyncgrad.tasks.labels import Label
     from asyncgrad.tasks.reranker import Reranker
     from asyncgrad.tasks.text_classifier import TextClassifier
+    from asyncgrad.tasks.transcriber import Segment, Transcriber, Transcript
     from asyncgrad.tensor import Tensor
+    from asyncgrad.tracing import jit
 
 __all__ = [
     "AsyncgradError",
@@ -53,14 +82,51 @@ __all__ = [
     "OutOfRangeError",
     "OverloadedError",
     "Reranker",
+    "Segment",
     "ShapeError",
     "Stream",
     "Tensor",
     "TextClassifier",
+    "Transcriber",
+    "Transcript",
     "UnsupportedError",
     "UsageError",
+    "adaptive_avg_pool1d",
+    "adaptive_avg_pool2d",
+    "adaptive_max_pool1d",
+    "adaptive_max_pool2d",
+    "arange",
+    "avg_pool1d",
+    "avg_pool2d",
+    "concatenate",
+    "conv1d",
+    "conv2d",
+    "eye",
+    "from_wgpu",
+    "full",
+    "full_like",
+    "jit",
+    "layer_norm",
     "load_safetensors",
+    "matmul",
+    "max_pool1d",
+    "max_pool2d",
+    "maximum",
+    "minimum",
     "nn",
+    "normalize",
+    "ones",
+    "ones_like",
+    "pad",
+    "rms_norm",
+    "scaled_dot_product_attention",
+    "sort",
+    "stack",
+    "to_wgpu",
+    "wgsl_kernel",
+    "where",
+    "zeros",
+    "zeros_like",
 ]
 
 _HOMES = {
@@ -71,10 +137,47 @@ _HOMES = {
     "ImageClassifier": "tasks.image_classifier",
     "Label": "tasks.labels",
     "Reranker": "tasks.reranker",
+    "Segment": "tasks.transcriber",
     "Stream": "tasks.generator",
     "Tensor": "tensor",
     "TextClassifier": "tasks.text_classifier",
+    "Transcriber": "tasks.transcriber",
+    "Transcript": "tasks.transcriber",
+    "from_wgpu": "interop",
+    "jit": "tracing",
+    "adaptive_avg_pool1d": "pooling",
+    "adaptive_avg_pool2d": "pooling",
+    "adaptive_max_pool1d": "pooling",
+    "adaptive_max_pool2d": "pooling",
+    "avg_pool1d": "pooling",
+    "avg_pool2d": "pooling",
+    "max_pool1d": "pooling",
+    "max_pool2d": "pooling",
+    "conv1d": "convolution",
+    "conv2d": "convolution",
     "load_safetensors": "checkpoint.weights",
+    "to_wgpu": "interop",
+    "wgsl_kernel": "interop",
+    "arange": "creation",
+    "concatenate": "functional",
+    "eye": "creation",
+    "full": "creation",
+    "full_like": "creation",
+    "layer_norm": "functional",
+    "matmul": "functional",
+    "maximum": "functional",
+    "minimum": "functional",
+    "normalize": "functional",
+    "ones": "creation",
+    "ones_like": "creation",
+    "pad": "functional",
+    "rms_norm": "functional",
+    "scaled_dot_product_attention": "functional",
+    "sort": "functional",
+    "stack": "functional",
+    "where": "functional",
+    "zeros": "creation",
+    "zeros_like": "creation",
 }
 
 if not TYPE_CHECKING:  # Type checkers would otherwise accept any name.

@@ -90,7 +90,7 @@ def attention(scale: float, q: Array, k: Array, v: Array, ranges: Array, bias: A
 
 def sample(logits: Array, settings: Array) -> Array:
     rows = np.ascontiguousarray(settings).view(SAMPLING).reshape(-1)
-    return np.array([_sample(*pair) for pair in zip(logits, rows, strict=True)], I32)
+    return np.array([_sample(*pair) for pair in zip(logits, rows[: len(logits)], strict=True)], I32)
 
 
 def _sample(logits: Array, settings: np.void) -> int:

@@ -1,0 +1,1 @@
+"""Decode windows of speech with Whisper, many calls to a step."""
