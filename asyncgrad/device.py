@@ -10,6 +10,8 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from typing import Any, ClassVar, Self, TypeAlias, TypeVar
 
 from asyncgrad.errors import ClosedError, DeviceError, InputError, InputTypeError, UsageError
+from asyncgrad.ir.dtypes import Array
+from asyncgrad.ir.node import Node, Op
 from asyncgrad.runtime.allocator import Memory
 from asyncgrad.runtime.backend import Backend, DeviceInfo
 from asyncgrad.runtime.compiler import ignore_outcome
@@ -51,9 +53,17 @@ class Device:
 
         `limits` asks WebGPU for those limits instead of the adapter's best, and for no optional feature.
         """
-        if memory_limit is not None and (type(memory_limit) is not int or memory_limit < 1):
-            raise InputError(f"memory_limit must be a positive number of bytes, not {memory_limit!r}")
-        device = cls(_checked_name(name), memory_limit=memory_limit, limits=limits)
+        device = cls(_checked_name(name), memory_limit=_checked_limit(memory_limit), limits=limits)
+        await device.synchronize()
+        return device
+
+    @classmethod
+    async def from_wgpu(cls, wgpu_device: Any, *, memory_limit: int | None = None) -> Self:
+        """Run on a `wgpu.GPUDevice` that the app already has. Closing this leaves that one open."""
+        from asyncgrad.backends.webgpu.interop import check_device
+
+        check_device(wgpu_device)
+        device = cls("wgpu", memory_limit=_checked_limit(memory_limit), borrowed=wgpu_device)
         await device.synchronize()
         return device
 
@@ -65,7 +75,7 @@ class Device:
         name = _checked_name(device)
         with cls._shared_lock:
             shared = cls._shared.get(name)
-            if shared is None or shared._closed or (shared._backend and shared._backend.error):
+            if shared is None or not shared.usable:
                 shared = cls._shared[name] = cls(name)
             return shared
 
@@ -92,6 +102,22 @@ class Device:
     @property
     def info(self) -> DeviceInfo:
         return self.backend.info
+
+    @property
+    def usable(self) -> bool:
+        """False once it is closed or has failed."""
+        return not self._closed and not (self._backend and self._backend.error)
+
+    def runs_on(self, backend: Backend) -> bool:
+        return self._backend is backend
+
+    def on_host(self, node: Node) -> Array | None:
+        """The values of a node, if it is so tiny that the device is better left out."""
+        if not self.host_shortcut or node.op is Op.BUFFER:
+            return None
+        from asyncgrad.backends.cpu.shortcut import evaluate_if_tiny
+
+        return evaluate_if_tiny(node)
 
     def memory(self) -> Memory:
         return self._backend.allocator.memory() if self._backend else Memory(0, 0, 0, 0)
@@ -156,7 +182,7 @@ class Device:
                 self._backend.fail(ClosedError(f"device {self.name!r} is closed; open another"))
                 self._backend.allocator.free_cache()
 
-        await self.worker.call(close)
+        await self.worker.call(close, cancellable=False)
 
     async def __aenter__(self) -> Self:
         return self
@@ -180,6 +206,9 @@ class Device:
 
 DeviceLike: TypeAlias = Device | str
 
+if hasattr(os, "register_at_fork"):  # A child lacks the threads of its parent's devices, so names open anew.
+    os.register_at_fork(after_in_child=Device._shared.clear)
+
 
 def _checked_name(name: object) -> str:
     if not isinstance(name, str):
@@ -194,14 +223,24 @@ def _checked_name(name: object) -> str:
     return name.removesuffix(":0")
 
 
+def _checked_limit(memory_limit: int | None) -> int | None:
+    if memory_limit is not None and (type(memory_limit) is not int or memory_limit < 1):
+        raise InputError(f"memory_limit must be a positive number of bytes, not {memory_limit!r}")
+    return memory_limit
+
+
 async def _open_backend(
-    name: str, memory_limit: int | None = None, limits: Mapping[str, int] | None = None
+    name: str, memory_limit: int | None = None, limits: Mapping[str, int] | None = None, borrowed: Any = None
 ) -> Backend:
     kind, _, number = name.partition(":")
     if kind != "cpu":
         from asyncgrad.backends.webgpu.adapters import describe, find_adapters, request_device
         from asyncgrad.backends.webgpu.backend import WebGPUBackend
 
+        if borrowed is not None:
+            backend = WebGPUBackend(borrowed, memory_limit)
+            backend.queue.borrowed = True
+            return backend
         adapters = await asyncio.to_thread(find_adapters)
         adapters = [adapter for adapter in adapters if kind == "webgpu" or not describe(adapter).software]
         if int(number or 0) < len(adapters):

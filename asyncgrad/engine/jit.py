@@ -1,8 +1,10 @@
 """Record a graph's kernels once, and replay them in one submit."""
 
 import asyncio
+import time
 from collections.abc import Mapping, Sequence
 from math import prod
+from types import MappingProxyType
 
 import numpy as np
 
@@ -50,17 +52,23 @@ class Capture:
         backend: Backend,
         inputs: Sequence[Node],
         outputs: Sequence[Node],
-        updates: Mapping[Node, Node] = {},
+        updates: Mapping[Node, Node] = MappingProxyType({}),
     ) -> "Capture":
         """Each replay computes `outputs`, then gives every realised node in `updates` its new value."""
         capture = cls(backend, inputs)
         # Whatever shows a leaf gets memory of its own, since that leaf may be about to change.
         outputs = [_detached(node) for node in outputs]
         updates = {old: _detached(new) for old, new in updates.items()}
-        work = plan(backend, [*outputs, *updates.values()], state=updates)
-        moved = [
-            (old, work.buffers[new]) for old, new in updates.items() if work.buffers[new] is not old.buffer
-        ]
+        roots, state = [*outputs, *updates.values()], set(updates)
+        while True:
+            work = plan(backend, roots, state=state)
+            moved = [(old, work.buffers[new]) for old, new in updates.items()]
+            moved = [(old, buffer) for old, buffer in moved if buffer is not old.buffer]
+            # A result that was scattered into a leaf's memory would be lost when that leaf gets its value.
+            results = {work.buffers[root] for root in roots}
+            if not (clashing := {old for old, _ in moved if old.buffer in results}):
+                break
+            state -= clashing
         token = capturing.set(capture.calls)
         try:
             await run_schedule(backend, work.items + [copy_item(old, old.buffer, new) for old, new in moved])
@@ -87,6 +95,7 @@ class Capture:
         """Queue a replay. An array may hold only the live rows; None is for an input that will not matter."""
         backend, allocator = self.backend, self.backend.allocator
         backend.check()
+        began = time.perf_counter() if backend.profile else 0
         packed = [(0, np.array(values, U32))]
         separate = []
         for buffer, given in zip(self.inputs, inputs, strict=True):
@@ -109,6 +118,9 @@ class Capture:
                 allocator.transfer(buffer, given, min(buffer.nbytes, given.nbytes))
             else:
                 allocator.copyin(buffer, 0, given.reshape(-1))
+        if profile := backend.profile:
+            sent = sum(given.nbytes for given in inputs if isinstance(given, np.ndarray))
+            profile.add_copy("upload", sent, began, time.perf_counter() - began)
         self._bind()(values)
 
     def read(self, output: int = 0, rows: int | None = None) -> "asyncio.Future[Array]":
@@ -119,6 +131,8 @@ class Capture:
 
 
 def _detached(node: Node) -> Node:
+    while views.is_reshape(node):  # So that nodes which share memory also share a Buffer.
+        node = node.srcs[0]
     return ops.copy(node) if views.layout(node)[0].op in LEAVES or node.op is Op.CONST else node
 
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from asyncgrad.engine.schedule import Schedule, ScheduleItem, schedule
-from asyncgrad.errors import OutOfRangeError
+from asyncgrad.errors import InputError, OutOfRangeError
 from asyncgrad.ir import ops
 from asyncgrad.ir.dtypes import BOOL, Array
 from asyncgrad.ir.kernel import Kernel, written
@@ -22,6 +22,7 @@ from asyncgrad.runtime.compiler import Program
 from asyncgrad.runtime.profile import Estimates, Label, Metadata
 
 CHUNK = 8 << 20  # Bytes in one copy to or from the host, which bounds staging memory.
+PACE = 32  # Items between pauses, in which other callers get a turn and a cancelled one stops.
 
 capturing: ContextVar[list[Call] | None] = ContextVar("capturing", default=None)  # Kernels go here instead.
 
@@ -66,9 +67,14 @@ class BufferCopy(Runner):
         self.origin = origin
 
     async def __call__(self, buffers: Sequence[Buffer], layer: str) -> None:
-        origin = self.origin
-        array = await origin.device.run(partial(read, origin)) if isinstance(origin, Node) else origin
-        await upload(self.backend, self.backend.allocator.allocate(buffers[0]), array)
+        origin, backend = self.origin, self.backend
+        if isinstance(origin, Node):
+            if origin.device is None or origin.device.runs_on(backend):  # One of `jit`'s stand-ins.
+                await realize([origin], backend)
+                await BufferXfer(backend)([buffers[0], origin.buffer])
+                return
+            origin = await origin.device.run(partial(read, origin))
+        await upload(backend, backend.allocator.allocate(buffers[0]), origin)
 
 
 class BufferXfer(Runner):
@@ -89,6 +95,10 @@ class ExecItem(NamedTuple):
 
 
 async def get_runner(backend: Backend, kernel: Kernel) -> CompiledRunner:
+    if kernel.anchor.op is Op.CUSTOM and (count := len(kernel.anchor.srcs)) >= backend.max_buffers:
+        raise InputError(
+            f"a kernel has {count} inputs, but this device binds {backend.max_buffers - 1}; concatenate some"
+        )
     task = backend.compiler.compile_cached(kernel)
     return CompiledRunner(backend, kernel, task.result() if task.done() else await asyncio.shield(task))
 
@@ -109,24 +119,29 @@ async def lower_schedule(backend: Backend, items: Sequence[ScheduleItem]) -> Asy
 
 
 async def run_schedule(backend: Backend, items: Sequence[ScheduleItem]) -> None:
+    count = 0
     async for item in lower_schedule(backend, items):
         backend.check()
         await item.run()
+        if not (count := count + 1) % PACE:
+            await (backend.pace() if capturing.get() is None else asyncio.sleep(0))
+
+
+def is_resident(node: Node, backend: Backend) -> bool:
+    """A node that names no device stays as it is, and keeps the buffer of the device that used it last."""
+    return node.buffer is not None and (node.op is Op.BUFFER or node.buffer.owner is backend.allocator)
 
 
 def plan(backend: Backend, roots: Sequence[Node], **options: Any) -> Schedule:
-    def is_resident(leaf: Node) -> bool:
-        # Host data that names no device keeps its array, and the buffer of the device that used it last.
-        return leaf.buffer is not None and (leaf.op is Op.BUFFER or leaf.buffer.owner is backend.allocator)
-
+    resident = partial(is_resident, backend=backend)
     return schedule(
-        roots, max_buffers=backend.max_buffers, nbytes=backend.nbytes, is_resident=is_resident, **options
+        roots, max_buffers=backend.max_buffers, nbytes=backend.nbytes, is_resident=resident, **options
     )
 
 
 async def realize(roots: Sequence[Node], backend: Backend, spec: BufferSpec = PLAIN) -> None:
     """Compute nodes, and turn them into buffers. A node is left as it was if this fails or is cancelled."""
-    if roots := [root for root in roots if root.size and not (root.op is Op.BUFFER and root.buffer)]:
+    if roots := [root for root in roots if root.size and not is_resident(root, backend)]:
         work = plan(backend, roots, spec=spec)
         await run_schedule(backend, work.items)
         await raise_if_flagged(backend, [work.buffers[check] for check in work.checks])
@@ -137,7 +152,7 @@ def settle(backend: Backend, buffers: dict[Node, Buffer]) -> None:
     for node, buffer in buffers.items():
         if node.device is not None:
             node.become(buffer)
-        elif node.op is Op.HOST:
+        else:
             node.buffer = buffer
 
 
@@ -152,6 +167,8 @@ async def read(node: Node, backend: Backend) -> Array:
         return np.empty(node.shape, node.dtype)
     if parts := ops.row_parts(node):
         return await asyncio.to_thread(np.concatenate, [await read(part, backend) for part in parts])
+    if node.device and not backend.profile and (array := node.device.on_host(node)) is not None:
+        return np.asarray(array)
     await realize([node], backend)
     buffer, itemsize, step = node.buffer, backend.itemsize(node.dtype), chunk_size(backend)
     if node.size * itemsize <= step:

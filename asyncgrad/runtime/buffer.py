@@ -32,11 +32,12 @@ class Buffer:
     def attach(self, base: "Buffer", offset: int = 0) -> "Buffer":
         """Become a view of part of `base`, which then lives at least as long."""
         self.base, self.handle, self.offset = base, base.handle, base.offset + offset
+        self.owner = base.owner
         return self
 
     def swap(self, other: "Buffer") -> None:
         """Exchange memory with `other`, so that everything which holds this buffer sees the new memory."""
-        for name in ("handle", "nbytes", "release"):
+        for name in ("handle", "nbytes", "owner", "release"):
             mine, theirs = getattr(self, name), getattr(other, name)
             setattr(self, name, theirs)
             setattr(other, name, mine)

@@ -53,7 +53,8 @@ class Profile:
         self.busy_until = start + duration
 
     def add_copy(self, kind: str, nbytes: int, start: float, duration: float) -> None:
-        self.events.append(ProfileEvent(kind, kind, "", start, duration, 0, nbytes))
+        if nbytes:
+            self.events.append(ProfileEvent(kind, kind, "", start, duration, 0, nbytes))
 
     def table(self) -> str:
         """One row for each kind of kernel, slowest first. Layers that differ only in a number share it."""
@@ -64,11 +65,11 @@ class Profile:
         lines = [f"{'total ms':>9} {'calls':>6} {'us each':>9} {'GFLOP/s':>9} {'GB/s':>7}  kernel (layer)"]
         for (name, layer), events in sorted(rows.items(), key=lambda row: -_seconds(row[1])):
             seconds = _seconds(events)
-            flops = sum(event.flops for event in events) / seconds / 1e9
-            nbytes = sum(event.nbytes for event in events) / seconds / 1e9
+            flops = _rate(sum(event.flops for event in events), seconds)
+            nbytes = _rate(sum(event.nbytes for event in events), seconds)
             lines.append(
                 f"{seconds * 1e3:9.3f} {len(events):6} {seconds / len(events) * 1e6:9.1f} "
-                f"{flops:9.0f} {nbytes:7.0f}  {name}{f' ({layer})' if layer else ''}"
+                f"{flops:>9} {nbytes:>7}  {name}{f' ({layer})' if layer else ''}"
             )
         return "\n".join(lines)
 
@@ -100,4 +101,9 @@ class Profile:
 
 
 def _seconds(events: list[ProfileEvent]) -> float:
-    return sum(event.duration for event in events) or 1e-9
+    return sum(event.duration for event in events)
+
+
+def _rate(count: int, seconds: float) -> str:
+    """In billions a second. A device without timestamps gives no times."""
+    return f"{count / seconds / 1e9:.1f}" if seconds else "-"
