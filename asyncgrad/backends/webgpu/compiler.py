@@ -10,6 +10,7 @@ from typing import Any
 import wgpu
 
 from asyncgrad.backends.webgpu import native
+from asyncgrad.backends.webgpu.custom import check_workgroup_memory
 from asyncgrad.backends.webgpu.wgsl.choose import get_kernel
 from asyncgrad.backends.webgpu.wgsl.shader import Source
 from asyncgrad.backends.webgpu.wgsl.tiles import Plan, Target
@@ -49,22 +50,30 @@ class WebGPUCompiler(Compiler):
         except wgpu.GPUError as error:  # Its message shows the line.
             raise CompileError(f"the kernel {name!r} did not compile: {error}") from None
 
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+
     def disassemble(self, kernel: Kernel) -> str:
         plan = self.winners.result().get(kernel, self.target) if self.winners.done() else None
         return f"// {kernel.name}\n{get_kernel(kernel, self.target, plan).code}"
 
     def _build(self, source: Source) -> WebGPUProgram:
         device = self.device
+        if not source.trusted:
+            check_workgroup_memory(device, source.code)
         module = (
             native.trusted_module(device, source.code)
             if source.trusted
             else device.create_shader_module(code=source.code)
         )
         # An automatic layout would drop the bindings that an entry point does not use.
-        entries = [
+        entries: list[dict[str, Any]] = [
             {"binding": place, "visibility": wgpu.ShaderStage.COMPUTE, "buffer": {"type": kind}}
             for place, kind in enumerate(source.bindings)
         ]
+        # A shader that needs more than these then fails here, and not in a submit that others share.
+        for entry, size in zip(entries, source.sizes, strict=False):
+            entry["buffer"]["min_binding_size"] = size
         layout = device.create_bind_group_layout(entries=entries)
         shared = device.create_pipeline_layout(bind_group_layouts=[layout])
         pipelines = [

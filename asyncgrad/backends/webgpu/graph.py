@@ -38,6 +38,8 @@ class WebGPUGraph:
                 else buffers
             )
             ranges = [(buffer.handle, buffer.offset, round_up(buffer.nbytes, ALIGNMENT)) for buffer in bound]
+            if exact := program.source.sizes:
+                ranges = [(*given[:2], size) for given, size in zip(ranges, exact, strict=True)]
             self._spans.append(slice(len(self._launches), len(self._launches) + len(program.pipelines)))
             self._dispatches += [
                 native.Dispatch(backend.device, each, program.layout, ranges) for each in program.pipelines
@@ -104,4 +106,8 @@ class WebGPUGraph:
                 for place, (start, end) in zip(places, times.reshape(-1, 2).tolist(), strict=True):
                     profile.add_kernel(self._calls[place].label, values, start, end - start)
 
-        backend.allocator.copyout(stamps, 0, queries.count, np.dtype(np.int64)).add_done_callback(record)
+        backend.profile = None  # The profiler's own read is not one of the user's downloads.
+        try:
+            backend.allocator.copyout(stamps, 0, queries.count, np.dtype(np.int64)).add_done_callback(record)
+        finally:
+            backend.profile = profile

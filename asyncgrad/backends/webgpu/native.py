@@ -140,6 +140,22 @@ def poll(device: Any) -> None:
     lib.wgpuDevicePoll(device._internal, False, NULL)
 
 
+def belongs_to(resource: Any, device: Any) -> bool:
+    return resource._device is device
+
+
+def is_destroyed(resource: Any) -> bool:
+    """For a texture or an unmapped buffer. wgpu has no such query, and a submit finds out by aborting."""
+    try:
+        if isinstance(resource, wgpu.GPUTexture):
+            resource.create_view()
+        else:
+            checked.wgpuBufferUnmap(resource._internal)
+    except wgpu.GPUError as error:
+        return "destroyed" in str(error) or "lost" in str(error)
+    return False
+
+
 def timestamp_period(device: Any) -> float:
     """Seconds between two ticks."""
     return float(lib.wgpuQueueGetTimestampPeriod(device.queue._internal)) * 1e-9
