@@ -1,29 +1,147 @@
-"""Operations on several tensors."""
+"""Operations on several tensors, and norms."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from functools import reduce as fold
+from math import inf, isfinite, prod
 
+import numpy as np
+
+from asyncgrad.errors import InputError, InputTypeError, ShapeError
 from asyncgrad.ir import ops, views
-from asyncgrad.ir.dtypes import F32
+from asyncgrad.ir.dtypes import BOOL, FLOATS, promote
+from asyncgrad.methods.base import Axes, as_node, as_pair, axis_in, torch_keywords
 from asyncgrad.tensor import Operand, Tensor
 
 
-def where(condition: Tensor, chosen: Operand, other: Operand) -> Tensor:
-    beside = chosen if isinstance(chosen, Tensor) else other if isinstance(other, Tensor) else condition
-    return Tensor.of(ops.where(condition.node, beside._operand(chosen), beside._operand(other)))
+def where(condition: Operand, chosen: Operand, other: Operand) -> Tensor:
+    return Tensor.of(ops.where(as_node(condition), *as_pair(chosen, other)))
 
 
-def concatenate(tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
-    return Tensor.of(views.concat([tensor.node for tensor in tensors], tensors[0]._axis(axis)))
+def maximum(first: Operand, second: Operand) -> Tensor:
+    return Tensor.of(ops.elementwise("maximum", *as_pair(first, second)))
 
 
-def layer_norm(x: Tensor, eps: float = 1e-5) -> Tensor:
-    centred = x.astype(F32) - x.astype(F32).mean(-1, keepdims=True)
-    return rms_norm(centred, eps).astype(x.dtype)
+def minimum(first: Operand, second: Operand) -> Tensor:
+    return Tensor.of(ops.elementwise("minimum", *as_pair(first, second)))
 
 
-def rms_norm(x: Tensor, eps: float = 1e-6) -> Tensor:
-    wide = x.astype(F32)
-    return (wide * ((wide * wide).mean(-1, keepdims=True) + eps).rsqrt()).astype(x.dtype)
+def matmul(first: Operand, second: Operand) -> Tensor:
+    return Tensor(first) @ second
+
+
+@torch_keywords
+def concatenate(tensors: Iterable[Operand], axis: int = 0) -> Tensor:
+    if not (nodes := list(map(as_node, tensors))):
+        raise InputError("there are no tensors to join; give at least one")
+    dtype = fold(promote, [node.dtype for node in nodes])
+    return Tensor.of(views.concat([ops.cast(node, dtype) for node in nodes], axis_in(nodes[0].shape, axis)))
+
+
+@torch_keywords
+def stack(tensors: Iterable[Operand], axis: int = 0) -> Tensor:
+    parts = list(map(Tensor, tensors))
+    for part in parts:
+        if part.shape != parts[0].shape:
+            raise ShapeError(f"cannot stack shapes {parts[0].shape} and {part.shape}, which differ")
+    return concatenate([part.expand_dims(axis) for part in parts], axis)
+
+
+@torch_keywords
+def sort(x: Tensor, axis: int = -1, *, descending: bool = False) -> Tensor:
+    return x.topk(x.shape[axis_in(x.shape, axis)], axis, descending).values
+
+
+def pad(
+    x: Tensor,
+    pad_width: int | Sequence[int] | Sequence[Sequence[int]],
+    mode: str = "constant",
+    *,
+    constant_values: float = 0,
+) -> Tensor:
+    """As in NumPy, `pad_width` is a (before, after) for each axis from the first, or one for all of them."""
+    try:
+        pairs = np.broadcast_to(np.asarray(pad_width).astype(int, casting="same_kind"), (x.ndim, 2))
+    except (TypeError, ValueError):
+        raise ShapeError(f"cannot pad shape {x.shape} by {pad_width}; give two integers an axis") from None
+    widths = [(before, after) for before, after in pairs.tolist()]
+    padded = views.pad(x.node, widths, ops.const(constant_values, x.dtype))
+    if mode == "constant":
+        return Tensor.of(padded)
+    if mode not in ("edge", "reflect", "symmetric", "wrap"):
+        raise InputError(f"mode must be 'constant', 'edge', 'reflect', 'symmetric' or 'wrap', not {mode!r}")
+    for axis, (size, pair) in enumerate(zip(x.shape, widths, strict=True)):
+        if any(pair) and not size:
+            raise ShapeError(f"axis {axis} of shape {x.shape} has no values to pad with")
+        if any(pair):
+            x = x.take(np.pad(np.arange(size), pair, mode), axis)  # type: ignore[call-overload]
+    return x
+
+
+def layer_norm(x: Tensor, eps: float = 1e-5, *, axis: Axes = -1) -> Tensor:
+    wide = x._widened()
+    return x._rounded(rms_norm(wide - wide.mean(axis, keepdims=True), eps, axis=axis))
+
+
+def rms_norm(x: Tensor, eps: float = 1e-6, *, axis: Axes = -1) -> Tensor:
+    wide = x._widened()
+    return x._rounded(wide * ((wide * wide).mean(axis, keepdims=True) + eps).rsqrt())
+
+
+@torch_keywords
+def normalize(x: Tensor, p: float = 2, axis: int = -1, eps: float = 1e-12) -> Tensor:
+    """Scale each vector along an axis to a norm of 1."""
+    wide = x._widened()
+    return x._rounded(wide / wide.norm(p, axis, keepdims=True).maximum(eps))
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: "Operand | None" = None,
+    *,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = True,
+) -> Tensor:
+    """Each is (..., heads, length, size), and keys and values may have fewer heads than queries.
+
+    A boolean mask is true where a query may see a key; a float one is added to the scores. A query that sees
+    no key gives zeros. The scores are never stored.
+    """
+    mismatch = ShapeError(f"cannot attend from {query.shape} to keys {key.shape} and values {value.shape}")
+    if min(query.ndim, key.ndim, value.ndim) < 2:
+        raise mismatch
+    rank = max(query.ndim, key.ndim, value.ndim)
+    q, k, v = (x.expand_dims(range(max(rank, 3) - x.ndim)) for x in (query, key, value))
+    batch = ops.broadcast_shape(q.shape[:-3], k.shape[:-3], v.shape[:-3])
+    heads, kv_heads = max(q.shape[-3], k.shape[-3], v.shape[-3]), max(k.shape[-3], v.shape[-3])
+    queries, keys = q.shape[-2], k.shape[-2]
+    grouped = kv_heads in (1, heads) or (enable_gqa and not heads % kv_heads)
+    if not grouped or q.shape[-3] not in (1, heads) or q.shape[-1] != k.shape[-1] or v.shape[-2] != keys:
+        raise mismatch
+
+    def packed(x: Tensor, count: int) -> Tensor:
+        """The batch joins the heads, so a mask that all queries or all heads share is never copied for each."""
+        x = x.broadcast_to(*batch, count, *x.shape[-2:])
+        return x.reshape(prod(batch) * count, *x.shape[-2:]).swapaxes(0, 1)
+
+    bias = None
+    if attn_mask is not None:
+        mask = Tensor(attn_mask)
+        if mask.dtype != BOOL and mask.dtype not in FLOATS:
+            raise InputTypeError(f"a mask holds booleans or floats, not {mask.dtype}; cast it to 'bool'")
+        mask.broadcast_to(*batch, heads, queries, keys)  # Raises if it does not fit.
+        mask = mask.expand_dims(range(2 - mask.ndim))
+        mask = where(mask, 0.0, -inf) if mask.dtype == BOOL else mask
+        bias = packed(mask.broadcast_to(*mask.shape[:-1], keys), heads)
+    # Each range is (0, the number of keys), or (0, the query's position + 1) if causal.
+    seen = Tensor.arange(queries)[:, None] + 1 if is_causal else Tensor.of(as_node(keys))
+    ranges = (seen * Tensor.arange(2)).broadcast_to(queries, 2)
+    mixed = packed_attention(
+        packed(q, heads), packed(k, kv_heads), packed(v, kv_heads), ranges, bias=bias, scale=scale
+    )
+    return mixed.swapaxes(0, 1).reshape((*batch, heads, queries, v.shape[-1])[-rank:])
 
 
 def packed_attention(
@@ -34,7 +152,9 @@ def packed_attention(
     q is (queries, heads, size); k and v are (keys, kv_heads, size). bias[i, head, j] is added to the score of
     the j-th key in the range.
     """
-    scale = q.shape[-1] ** -0.5 if scale is None else scale
+    scale = max(q.shape[-1], 1) ** -0.5 if scale is None else float(scale)
+    if not isfinite(scale):
+        raise InputError(f"scale must be finite, not {scale}")
     return Tensor.of(
         ops.attention(q.node, k.node, v.node, ranges.node, None if bias is None else bias.node, scale)
     )

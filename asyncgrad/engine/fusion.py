@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from asyncgrad.ir import views
 from asyncgrad.ir.kernel import written
-from asyncgrad.ir.node import Node, Op
+from asyncgrad.ir.node import Node, Op, toposort
 
 MAX_MEMBERS = 96  # Bounds a shader's length, and the recursion that renders it.
 MAX_REDUCTIONS = 4
@@ -56,7 +56,7 @@ class Reach(NamedTuple):
     group: Group
     access: Access
     blocks: int = 0
-    via: Node | None = None  # Tells one scrambled order from another.
+    via: object = None  # The SWAP crossed, or a token that tells one scrambled order from any other.
 
 
 def fuse(order: list[Node], stored: set[Node], max_buffers: int) -> dict[Node, Group]:
@@ -148,7 +148,7 @@ def _can_join(node: Node, reach: Reach, max_buffers: int) -> bool:
             )
         swap = reach.via
         return access is Access.SAME or (
-            access is Access.SWAPPED and swap is not None and node.shape[-1] % swap.shape[-1] == 0
+            access is Access.SWAPPED and isinstance(swap, Node) and node.shape[-1] % swap.shape[-1] == 0
         )
     if node.op is Op.REDUCE:
         # One workgroup takes a whole row of the output, so that row must not dwarf the sum.
@@ -164,9 +164,10 @@ def _can_join(node: Node, reach: Reach, max_buffers: int) -> bool:
 def _onward(node: Node, reach: Reach) -> Iterator[tuple[Node, Reach]]:
     """How the kernel reaches each source of a node that has joined it."""
     group, access = reach.group, reach.access
-    repeated = Reach(group, Access.REPEATED)
-    scrambled = repeated if access is Access.REPEATED else Reach(group, Access.ANY, via=node)
     for place, src in enumerate(node.srcs):
+        # Reaches that merged here would hide that a node is computed twice, which in a chain is exponential.
+        repeated = Reach(group, Access.REPEATED, via=object())
+        scrambled = repeated._replace(access=max(access, Access.ANY))
         match node.op:
             case Op.MAP:
                 yield src, reach
@@ -201,7 +202,7 @@ def _repeats_each_element(view: Node) -> bool:
 def _left(product: Node) -> object:
     """Equal for products of the same left operand, even through separate views of it."""
     left = product.srcs[0]
-    return views.layout(left), left.shape
+    return views.layout(left), left.shape, product.rows
 
 
 def merge_products(level: list[Group], max_buffers: int) -> list[Group]:
@@ -211,8 +212,11 @@ def merge_products(level: list[Group], max_buffers: int) -> list[Group]:
     for group in level:
         host = hosts.setdefault(_left(group.products[0]), group) if group.products else group
         buffers = len(host.inputs | group.inputs) + len(host.roots) + 1
-        if host is group or buffers > max_buffers or len(host.roots) == MAX_BRANCHES:
+        if host is group:
             kept.append(group)
+        elif buffers > max_buffers or len(host.roots) == MAX_BRANCHES:
+            kept.append(group)
+            hosts[_left(group.products[0])] = group
         else:
             host.roots += group.roots
             host.absorb(group)
@@ -227,6 +231,10 @@ def fold_norm(norm: Group, reader: Group, max_buffers: int) -> bool:
     one_row = left.size == left.shape[-1] == root.size and norm.reductions[0].size == 1
     buffers = len(reader.inputs | norm.inputs) - 1 + len(reader.roots)
     if not one_row or views.layout(left)[0] is not root or root.op is Op.SCATTER or buffers > max_buffers:
+        return False
+    # The kernel loads weights before it has the norm, so they must not depend on it, as in h @ h.T.
+    weights = [node.srcs[1] for node in reader.members if node.op is Op.MATMUL]
+    if root in toposort(weights, lambda node: node.srcs if node in reader.members else ()):
         return False
     reader.absorb(norm)
     reader.reductions = norm.reductions

@@ -31,7 +31,7 @@ class Op(StrEnum):
     SWAP = auto()  # (x). Exchanges the halves of the last axis, as rotary embeddings do.
     GATHER = auto()  # (x, indices). Picks along the first axis, with indices clamped to it.
     DEQUANTIZE = auto()  # (packed words, scales); the bits of each value.
-    MAP = auto()  # (x, ...) of one shape; a NumPy ufunc's name, or cast, where, rsqrt or gelu.
+    MAP = auto()  # (x, ...) of one shape; a NumPy ufunc's name, or cast, where, rsqrt, gelu or sort_key.
     REDUCE = auto()  # (x); add, multiply, maximum or minimum. The last axis shrinks to 1.
     SEGMENT = auto()  # (x, ranges); add or maximum. Row i reduces x[ranges[i, 0] : ranges[i, 1]].
     MATMUL = auto()  # (a[batch, m, k], b[batch, n, k]), with or without the batch axis.

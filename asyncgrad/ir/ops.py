@@ -1,10 +1,12 @@
 """Operations that compute, with their rules for shapes and dtypes."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from functools import reduce as fold
 from math import inf, prod
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from asyncgrad.errors import InputTypeError, OutOfRangeError, ShapeError
 from asyncgrad.ir import views
@@ -14,6 +16,7 @@ from asyncgrad.ir.node import Node, Op, Shape
 COMPARISONS = frozenset(("equal", "not_equal", "less", "less_equal", "isnan"))
 FLOAT_ONLY = frozenset(("divide", "exp", "log", "sqrt", "rsqrt", "sin", "cos", "tanh", "gelu"))
 BITWISE = frozenset(("bitwise_and", "bitwise_or", "bitwise_xor", "invert", "left_shift", "right_shift"))
+ROUNDINGS = frozenset(("floor", "ceil", "trunc", "rint"))
 ON_BOOLEANS = {
     "add": "bitwise_or",
     "maximum": "bitwise_or",
@@ -30,7 +33,18 @@ SMALLEST_BINDING = (
 
 
 def const(value: float, dtype: DType, shape: Shape = ()) -> Node:
-    return Node(Op.CONST, (), narrow(value, dtype).tobytes(), shape, dtype)
+    return Node(Op.CONST, (), _encoded(value, str(value), dtype), shape, dtype)
+
+
+@lru_cache(maxsize=1024)
+def _encoded(value: float, text: str, dtype: DType) -> bytes:
+    """The text is there to tell -0.0 from 0.0."""
+    return narrow(float(value) if dtype in FLOATS else value, dtype).tobytes()
+
+
+def host(values: object, dtype: DTypeLike | None = None, device: object = None) -> Node:
+    array = narrow(values, dtype)
+    return Node(Op.HOST, (), array, array.shape, array.dtype, None, device)
 
 
 def const_value(node: Node) -> np.generic:
@@ -51,6 +65,8 @@ def identity(name: str, dtype: DType) -> float:
 
 
 def broadcast_shape(*shapes: Shape) -> Shape:
+    if len(distinct := set(shapes) - {()}) < 2:
+        return next(iter(distinct), ())
     try:
         return np.broadcast_shapes(*shapes)
     except ValueError:
@@ -93,6 +109,8 @@ def elementwise(name: str, *srcs: Node) -> Node:
         dtype = F32
     elif name in BITWISE and dtype in FLOATS:
         raise InputTypeError(f"{name} needs booleans or integers, not {dtype}")
+    elif (dtype not in FLOATS and name in ROUNDINGS) or (dtype == BOOL and name == "absolute"):
+        return srcs[0]
     elif dtype == BOOL:
         name = ON_BOOLEANS.get(name, name)
         if name in ("subtract", "negative"):
@@ -111,6 +129,11 @@ def elementwise(name: str, *srcs: Node) -> Node:
 def where(condition: Node, chosen: Node, other: Node) -> Node:
     dtype = promote(chosen.dtype, other.dtype)
     return _map("where", [cast(condition, BOOL), _operand(chosen, dtype), _operand(other, dtype)], dtype)
+
+
+def sort_key(x: Node) -> Node:
+    """Integers that are in the same order as the values, with NaN after infinity."""
+    return _map("sort_key", [x], I32) if x.dtype in FLOATS else x if x.dtype == U32 else cast(x, I32)
 
 
 def _map(name: str, srcs: Sequence[Node], dtype: DType) -> Node:
@@ -216,18 +239,20 @@ def _stages_first(x: Node) -> Node:
 
 def gather(x: Node, indices: Node) -> Node:
     """x[indices], where a negative index counts from the end."""
-    return _checked(_gather(x, _as_indices(indices, x)), indices, x.shape[0])
+    require_integers(indices)
+    return _checked(take(x, cast(indices, I32)), indices, _length(x))
 
 
-def _gather(x: Node, indices: Node) -> Node:
+def take(x: Node, indices: Node) -> Node:
+    """A gather by int32 indices that are known to be in range."""
     shape = (*indices.shape, *x.shape[1:])
     if not (parts := row_parts(x)):
         return Node(Op.GATHER, (x, indices), None, shape, x.dtype, indices.rows)
     indices = elementwise("remainder", indices, const(x.shape[0], I32))
     column = views.reshape(indices, indices.shape + (1,) * (len(x.shape) - 1))
-    result, start = _gather(parts[0], indices), parts[0].shape[0]
+    result, start = take(parts[0], indices), parts[0].shape[0]
     for part in parts[1:]:
-        rows = _gather(part, elementwise("subtract", indices, const(start, I32)))
+        rows = take(part, elementwise("subtract", indices, const(start, I32)))
         result = where(elementwise("less", column, const(start, I32)), result, rows)
         start += part.shape[0]
     return result
@@ -235,38 +260,52 @@ def _gather(x: Node, indices: Node) -> Node:
 
 def scatter(target: Node, indices: Node, values: Node) -> Node:
     """A copy of `target` after `target[indices] = values`."""
-    rows = _as_indices(indices, target)
+    require_integers(indices)
+    length = _length(target)
     values = views.expand(cast(values, target.dtype), (*indices.shape, *target.shape[1:]))
-    if not values.size:
-        return target
-    return _checked(
-        Node(Op.SCATTER, (values, rows, target), None, target.shape, target.dtype, target.rows),
-        indices,
-        target.shape[0],
-    )
+    return _checked(put(target, cast(indices, I32), values), indices, length) if values.size else target
 
 
-def _as_indices(indices: Node, x: Node) -> Node:
+def put(target: Node, indices: Node, values: Node) -> Node:
+    """A scatter by int32 indices that are known to be in range, of values that fit."""
+    return Node(Op.SCATTER, (values, indices, target), None, target.shape, target.dtype, target.rows)
+
+
+def from_start(indices: Node, length: int) -> Node:
+    """Checked indices as int32, with the negative ones counted from the start instead."""
+    require_integers(indices)
+    counted = elementwise("remainder", cast(indices, I32), const(length, I32))
+    return _checked(copy(counted), indices, length)  # A view would lose the check when viewed in turn.
+
+
+def require_integers(indices: Node) -> None:
     if indices.dtype.kind not in "iu":
         raise InputTypeError(f"indices must be integers, not {indices.dtype}")
-    if indices.size and not x.shape[0]:
-        raise OutOfRangeError(f"an axis of length 0 has nothing to index, in shape {x.shape}")
-    return cast(indices, I32)
+
+
+def check_index(index: int, length: int) -> None:
+    if not -length <= index < length:
+        raise OutOfRangeError(f"index {index} is out of range for an axis of length {length}")
+
+
+def _length(x: Node) -> int:
+    if not x.shape:
+        raise OutOfRangeError("a 0-d tensor has no axis to index")
+    return x.shape[0]
 
 
 def _checked(result: Node, indices: Node, length: int) -> Node:
     """Indices on the host are checked now. Others get a check that runs when they have been computed."""
     array = indices.arg
     if indices.op is Op.HOST and array is not None:
-        for index in (int(array.min()), int(array.max())):
-            if not -length <= index < length:
-                raise OutOfRangeError(f"index {index} is out of range for an axis of length {length}")
+        check_index(int(array.min()), length)
+        check_index(int(array.max()), length)
+    elif indices.size and not length:
+        raise OutOfRangeError("an axis of length 0 has nothing to index")
     elif indices.size and not indices.rows:
-        low, high = (
-            elementwise("less", *pair)
-            for pair in ((indices, const(-length, I32)), (const(length - 1, I32), indices))
-        )
-        result.check = reduce("maximum", views.reshape(elementwise("bitwise_or", low, high), (-1,)))
+        below = elementwise("less", indices, const(-length, I32))
+        above = elementwise("less", const(length - 1, I32), indices)
+        result.check = reduce("maximum", views.reshape(elementwise("bitwise_or", below, above), (-1,)))
     return result
 
 

@@ -60,7 +60,7 @@ def _view(x: Node, base: Node, shape: Shape, strides: Sequence[int], offset: int
     if base.op is Op.CONST:
         return Node(Op.CONST, (), base.arg, shape, x.dtype, x.rows, x.device)
     strides = tuple([stride if size > 1 else 0 for size, stride in zip(shape, strides, strict=True)])
-    if shape == base.shape and strides == contiguous_strides(shape):
+    if shape == base.shape and strides == contiguous_strides(shape) and base.device is x.device:
         return base
     return Node(Op.VIEW, (base,), (strides, offset), shape, x.dtype, x.rows, x.device)
 
@@ -94,12 +94,18 @@ def permute(x: Node, order: Sequence[int]) -> Node:
     return _view(x, base, tuple([x.shape[axis] for axis in order]), [strides[axis] for axis in order], offset)
 
 
+def move_axis(x: Node, source: int, destination: int) -> Node:
+    order = [axis for axis in range(len(x.shape)) if axis != source]
+    order.insert(destination, source)
+    return permute(x, order)
+
+
 def expand(x: Node, shape: Shape) -> Node:
     if shape == x.shape:
         return x
     added = len(shape) - len(x.shape)
     fits = added >= 0 and all(old in (1, new) for old, new in zip(x.shape, shape[added:], strict=True))
-    if not fits or min(shape) < 0:
+    if not fits or min(shape, default=0) < 0:
         raise ShapeError(f"cannot broadcast shape {x.shape} to {shape}")
     require_rows_first(x, added == 0)
     base, strides, offset = layout(x)

@@ -8,16 +8,23 @@ import numpy as np
 
 from asyncgrad.backends.cpu import routines
 from asyncgrad.ir import ops, views
-from asyncgrad.ir.dtypes import F32, FLOATS, Array, DType
+from asyncgrad.ir.dtypes import F32, FLOATS, I32, Array, DType
 from asyncgrad.ir.kernel import Kernel
 from asyncgrad.ir.node import Node, Op, Shape, live
 from asyncgrad.runtime.compiler import Program
+
+
+def sort_key(x: Array) -> Array:
+    size = np.abs(x).view(I32)
+    return np.where(np.isnan(x), np.iinfo(I32).max, np.where(x < 0, -size, size))
+
 
 FUNCTIONS: dict[str, Callable[..., Array]] = {
     "where": np.where,
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "gelu": routines.gelu,
     "power": routines.power,
+    "sort_key": sort_key,
 }
 
 
@@ -43,15 +50,16 @@ class CPUProgram(Program):
             if node.op is Op.PARAM:
                 results.append(_typed(memories[outputs + node.arg], node, shape))
             elif node.op is Op.SCATTER:
-                target = _typed(memories[self.kernel.results.index(len(results))], node, shape)
-                target[results[srcs[1]].clip(-len(target), len(target) - 1)] = results[srcs[0]]
-                results.append(None)
+                results.append([results[src] for src in srcs])
             else:
                 results.append(evaluate(node, shape, [results[src] for src in srcs]))
             for src in finished:
                 results[src] = None
         for memory, place, node in zip(memories, self.kernel.results, self.kernel.outputs, strict=False):
-            if node.op is not Op.SCATTER:
+            if node.op is Op.SCATTER:
+                target, (rows, indices) = _typed(memory, node, live_shape(node, values)), results[place]
+                target[indices.clip(-len(target), len(target) - 1)] = rows
+            else:
                 _typed(memory, node, results[place].shape)[...] = results[place]
 
 

@@ -44,7 +44,6 @@ EXPRESSIONS = {
     "log": "log({0})",
     "sqrt": "sqrt({0})",
     "rsqrt": "inverseSqrt({0})",
-    **dict.fromkeys(("floor", "ceil", "trunc", "rint"), "{0}"),
 }
 
 _erfc = "".join(f"t * ({coefficient / 2} + " for coefficient in ERFC) + "0.0" + ")" * len(ERFC)
@@ -52,6 +51,8 @@ _integer_power = "var r = {T}(1); var x = a; for (var n = b; n > 0; n /= 2) {{ i
 # Scalar functions of a, or of a and b, where WGSL's own are missing or are loose at the edges.
 FUNCTIONS = {
     "f32_isnan": "return (bitcast<u32>(a) & 0x7fffffffu) > 0x7f800000u;",
+    "f32_sort_key": "let size = bitcast<i32>(a) & 0x7fffffff;"
+    " return select(select(size, -size, bitcast<i32>(a) < 0), 0x7fffffff, f32_isnan(a));",
     "f32_maximum": "return select(b, a, a > b || f32_isnan(a));",
     "f32_minimum": "return select(b, a, (a < b) || f32_isnan(a));",
     "f32_tanh": "let s = a * a; let e = exp(-2.0 * abs(a));"
@@ -74,8 +75,18 @@ FUNCTIONS = {
     " return select(size, -size, (bitcast<i32>(a) < 0) && fract(b * 0.5) == 0.5);",
     "i32_power": _integer_power,
     "u32_power": _integer_power,
-    "f32_floor_divide": "let q = floor(a / b); let r = fma(-q, b, a) * sign(b); return q + f32(r >= abs(b)) - f32(r < 0.0);",
-    "f32_remainder": "return fma(-f32_floor_divide(a, b), b, a);",
+    # C's fmod, by long division of the mantissas. WGSL's % rounds, and can be off by a whole divisor.
+    "f32_fmod": "var nan = 0x7fc00000u;"
+    " let x = bitcast<u32>(a) & 0x7fffffffu; let y = bitcast<u32>(b) & 0x7fffffffu;"
+    " if (x >= 0x7f800000u || y > 0x7f800000u || y < 0x800000u) {{ return bitcast<f32>(nan); }}"
+    " if (x < y) {{ return a; }}"
+    " let m = (y & 0x7fffffu) | 0x800000u; var r = ((x & 0x7fffffu) | 0x800000u) % m;"
+    " for (var n = (x >> 23u) - (y >> 23u); n > 0u; n -= min(n, 8u)) {{ r = (r << min(n, 8u)) % m; }}"
+    " return f32(r) * 1.1920929e-7 * bitcast<f32>((y & 0x7f800000u) | (bitcast<u32>(a) & 0x80000000u));",
+    "f32_remainder": "let r = f32_fmod(a, b); if (r == 0.0) {{ return bitcast<f32>(bitcast<u32>(b) & 0x80000000u); }}"
+    " return select(r, r + b, (r < 0.0) != (b < 0.0));",
+    "f32_floor_divide": "if (b == 0.0) {{ return a / b; }} let r = f32_fmod(a, b);"
+    " return round((a - r) / b) - f32(r != 0.0 && (r < 0.0) != (b < 0.0));",
     "i32_floor_divide": "let q = a / b; return select(q - i32(q * b != a && (a < 0) != (b < 0)), 0, b == 0);",
     "i32_remainder": "return select(a - i32_floor_divide(a, b) * b, 0, b == 0);",
     # Rounding to the nearest even value is done by hand, since WGSL lets a conversion round either way.
@@ -126,7 +137,7 @@ def _declare(shader: Shader, function: str, operands: int) -> None:
         if (call := body.partition(f"{other}(")[2]) and other not in shader.declarations:
             _declare(shader, other, call.partition(")")[0].count(",") + 1)
     parameters = ", ".join(f"{name}: {kind}" for name in "ab"[:operands])
-    result = "bool" if function.endswith("isnan") else kind
+    result = {"f32_isnan": "bool", "f32_sort_key": "i32"}.get(function, kind)
     shader.declarations[function] = f"fn {function}({parameters}) -> {result} {{ {body} }}"
 
 

@@ -1,0 +1,201 @@
+"""NumPy's indexing, as views, gathers and scatters. A key is a list in which tensors appear as nodes."""
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from asyncgrad.errors import InputError, InputTypeError, OutOfRangeError, ShapeError
+from asyncgrad.ir import ops, views
+from asyncgrad.ir.dtypes import BOOL, I32, Array
+from asyncgrad.ir.node import Node, Shape
+
+
+class Selection(NamedTuple):
+    view: Node  # After the integers, slices and new axes of a key.
+    arrays: dict[int, Node]  # The indices along some axes of the view.
+    place: int  # Where the axes of those indices go in the result.
+
+    @property
+    def picked(self) -> Shape:
+        return ops.broadcast_shape(*[indices.shape for indices in self.arrays.values()])
+
+    @property
+    def others(self) -> list[int]:
+        return [axis for axis in range(len(self.view.shape)) if axis not in self.arrays]
+
+    def arranged(self, rows: Node) -> Node:
+        """Moves the axes of the indices from the front to their place."""
+        count, order = len(self.picked), list(range(len(rows.shape)))
+        return views.permute(rows, order[count:][: self.place] + order[:count] + order[count:][self.place :])
+
+
+def get(x: Node, key: Sequence[Any]) -> Node:
+    """x[key]"""
+    selection = _select(x, key)
+    view, arrays, _ = selection
+    if not arrays:
+        return view
+    table = views.permute(view, [*arrays, *selection.others])
+    if len(arrays) == 1:
+        return selection.arranged(ops.gather(table, *arrays.values()))
+    lengths, rest = table.shape[: len(arrays)], table.shape[len(arrays) :]
+    rows = _offsets(selection, dict(zip(arrays, views.contiguous_strides(lengths), strict=True)))
+    return selection.arranged(ops.take(views.reshape(table, (prod(lengths), *rest)), rows))
+
+
+def put(x: Node, key: Sequence[Any], values: Node) -> Node:
+    """What x holds after x[key] = values."""
+    values = ops.cast(values, x.dtype)
+    if len(key) == 1 and isinstance(mask := key[0], Node) and mask.dtype == BOOL:
+        _check_mask(mask.shape, x.shape, 0)
+        rest = x.shape[len(mask.shape) :]
+        return ops.where(views.reshape(mask, mask.shape + (1,) * len(rest)), _fitted(values, rest), x)
+    # Selecting from the flat positions says where each value goes. Whole rows move as one, which is faster.
+    selection = _select(ops.arange(x.shape), key)
+    view, arrays, _ = selection
+    _, strides, offset = views.layout(view)
+    axes = selection.others
+    places = _offsets(selection, {axis: strides[axis] for axis in arrays}, offset)
+    sizes = [view.shape[axis] for axis in axes]
+    values = _fitted(values, (*sizes[: selection.place], *places.shape, *sizes[selection.place :]))
+    if not values.size:
+        return x
+    run = 1
+    while len(axes) > selection.place and _extends(run, view.shape[axes[-1]], strides[axes[-1]], x.shape):
+        run *= view.shape[axes.pop()]
+    for axis in axes:
+        steps = _scaled(ops.arange((view.shape[axis],)), strides[axis])
+        places = ops.elementwise("add", views.reshape(places, (*places.shape, 1)), steps)
+    rows = selection.arranged(ops.elementwise("floor_divide", places, ops.const(run, I32)))
+    values = views.reshape(values, (*rows.shape, run))
+    return views.reshape(ops.put(views.reshape(x, (-1, run)), rows, values), x.shape)
+
+
+def _extends(run: int, size: int, stride: int, shape: Shape) -> bool:
+    """Whether an axis of a view is all of the axis of `shape` that steps over `run` elements."""
+    axes = zip(shape, views.contiguous_strides(shape), strict=True)
+    return size == 1 or (stride == run and (size, run) in axes)
+
+
+def along(x: Node, indices: Node, axis: int) -> Node:
+    """NumPy's take_along_axis."""
+    ops.require_integers(indices)
+    if len(indices.shape) != len(x.shape) or any(
+        place != axis and ours != theirs and 1 not in (ours, theirs)
+        for place, (ours, theirs) in enumerate(zip(x.shape, indices.shape, strict=True))
+    ):
+        raise ShapeError(f"indices of shape {indices.shape} do not fit shape {x.shape} along axis {axis}")
+    return along_unchecked(x, ops.from_start(indices, x.shape[axis]), axis)
+
+
+def along_unchecked(x: Node, indices: Node, axis: int = -1) -> Node:
+    """For indices that are known to lie between 0 and the length of the axis."""
+    axis %= len(x.shape)
+    inner = prod(x.shape[axis + 1 :])
+    # Where each run along the axis starts: the position of its block, plus its position in the block.
+    blocks = ops.arange(x.shape[:axis] + (1,) * (len(x.shape) - axis))
+    starts = ops.elementwise("add", _scaled(blocks, x.shape[axis] * inner), ops.arange(x.shape[axis + 1 :]))
+    return ops.take(views.reshape(x, (x.size,)), ops.elementwise("add", starts, _scaled(indices, inner)))
+
+
+def from_host(indices: Any) -> Node:
+    array = np.asarray(indices)
+    return ops.host(array if array.size else array.astype(I32))
+
+
+def _scaled(x: Node, factor: int) -> Node:
+    return x if factor == 1 else ops.elementwise("multiply", x, ops.const(factor, I32))
+
+
+def _offsets(selection: Selection, strides: dict[int, int], start: int = 0) -> Node:
+    """The flat position that each combination of the selection's indices stands for."""
+    total = ops.const(start, I32, selection.picked)
+    for axis, indices in selection.arrays.items():
+        steps = _scaled(ops.from_start(indices, selection.view.shape[axis]), strides[axis])
+        total = ops.elementwise("add", total, steps)
+    return total
+
+
+def _fitted(values: Node, shape: Shape) -> Node:
+    spare = max(len(values.shape) - len(shape), 0)
+    if prod(values.shape[:spare]) == 1:
+        values = views.reshape(values, values.shape[spare:])
+    return views.expand(values, shape)
+
+
+def _select(x: Node, key: Sequence[Any]) -> Selection:
+    parts = list(map(_parsed, key))
+    used = sum(part.ndim if isinstance(part, np.ndarray) else part not in (None, ...) for part in parts)
+    if used > len(x.shape):
+        raise OutOfRangeError(f"{used} indices are too many for shape {x.shape}")
+    if (ellipses := sum(part is ... for part in parts)) > 1:
+        raise OutOfRangeError("an index can hold only one ellipsis")
+    ranges: list[range] = []
+    shape: list[int] = []
+    arrays: dict[int, Node] = {}
+    together: list[tuple[int, int]] = []  # Of each array or integer: its place in the key, and in the view.
+    for place, part in enumerate(parts if ellipses else [*parts, ...]):
+        axis = len(ranges)
+        if part is None:
+            shape.append(1)
+        elif isinstance(part, slice):
+            ranges.append(_sliced(part, x.shape[axis]))
+            shape.append(len(ranges[-1]))
+        elif isinstance(part, int):
+            ops.check_index(part, x.shape[axis])
+            ranges.append(range(x.shape[axis])[part:][:1])
+            together.append((place, len(shape)))
+        else:
+            count = len(x.shape) - used if part is ... else 1 if isinstance(part, Node) else part.ndim
+            if part is not ...:
+                together.append((place, len(shape)))
+                found = [part] if isinstance(part, Node) else _unmasked(part, x.shape, axis)
+                arrays |= dict(enumerate(found, len(shape)))
+            ranges += map(range, x.shape[axis : axis + count])
+            shape += x.shape[axis : axis + count]
+    adjacent = arrays and together[-1][0] - together[0][0] < len(together)
+    view = views.reshape(views.select(x, ranges), tuple(shape))
+    return Selection(view, arrays, together[0][1] if adjacent else 0)
+
+
+def _parsed(part: Any) -> Any:
+    """None, an ellipsis, a slice, an int, a node of integers, or a NumPy array of booleans."""
+    if part is None or part is ... or type(part) in (int, slice):
+        return part
+    if isinstance(part, np.integer):
+        return int(part)
+    if isinstance(part, list | tuple | range | np.ndarray):
+        part = np.asarray(part)
+        if part.dtype == BOOL and part.ndim:
+            return part
+        part = from_host(part)
+    if not isinstance(part, Node):
+        raise InputTypeError(f"cannot index with {part!r}; use integers, slices, None, ... or arrays")
+    if part.dtype == BOOL:
+        raise InputTypeError(
+            "the shape that a boolean tensor selects is not known until it is computed; "
+            "use where() or masked_fill(), or index with `await mask.numpy()`"
+        )
+    ops.require_integers(part)
+    return part
+
+
+def _sliced(part: slice, length: int) -> range:
+    try:
+        return range(length)[part]
+    except TypeError:
+        raise InputTypeError(f"the bounds of a slice must be integers, not those of {part}") from None
+    except ValueError:
+        raise InputError("the step of a slice cannot be 0") from None
+
+
+def _unmasked(mask: Array, shape: Shape, axis: int) -> list[Node]:
+    _check_mask(mask.shape, shape, axis)
+    return list(map(ops.host, mask.nonzero()))
+
+
+def _check_mask(mask: Shape, shape: Shape, axis: int) -> None:
+    if mask != shape[axis : axis + len(mask)]:
+        raise OutOfRangeError(f"a mask of shape {mask} does not fit shape {shape} at axis {axis}")

@@ -1,0 +1,1 @@
+"""The methods of Tensor that only build graphs, grouped by job."""
