@@ -116,7 +116,7 @@ class SpeechSettings:
         return {name.strip("<|>"): token for name, token in named.items()}
 
     def _forced_ids(self, config: Config) -> list[int]:
-        """Older checkpoints spell their prompt as pairs of a position and a token, with null for the language."""
+        """Older checkpoints spell their prompt as [position, token] pairs. A null language is detected."""
         pairs, tokens = config.get("forced_decoder_ids", []), []
         for position, pair in enumerate(pairs if isinstance(pairs, list) else [pairs], 1):
             match pair:

@@ -71,7 +71,7 @@ class LogMel:
 
 
 def _mel_filters(bands: int, size: int) -> Array:
-    """Triangles of equal area on Slaney's scale, which is linear up to 1 kHz (15 mels) and then logarithmic."""
+    """Triangles of equal area on Slaney's scale, which is linear up to 1 kHz (15 mels), then logarithmic."""
     step = np.log(6.4) / 27
     mels = np.linspace(0, 15 + np.log(RATE / 2 / 1000) / step, bands + 2)
     edges = np.where(mels < 15, mels * 1000 / 15, 1000 * np.exp((mels - 15) * step))
@@ -129,7 +129,7 @@ def _from_file(source: Any) -> Iterator[Array]:
     name = os.fspath(source) if is_path else "the audio"
     try:
         with ExitStack() as stack:
-            # Given a name, FFmpeg would follow URLs; with no protocols, a playlist cannot open anything either.
+            # Given a name, FFmpeg would follow URLs. With no protocols, a playlist opens nothing either.
             file = stack.enter_context(open(source, "rb")) if is_path else source
             options = {"protocol_whitelist": "none"}
             container = av.open(file, "r", container_options=options)

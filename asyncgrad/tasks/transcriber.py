@@ -58,7 +58,7 @@ class Transcriber(Task):
         settings = await loader.read(
             lambda found: SpeechSettings(found, model.vocab_size, model.text_positions)
         )
-        log_mel, length = await loader.read(lambda found: LogMel(found, model.bands, frames))
+        log_mel = await loader.read(lambda found: LogMel(found, model.bands, frames))
         tokenizer = await loader.tokenizer()
         await loader.weights(model)
         steps = await loader.device.run(partial(Steps.record, loader, model, settings))
@@ -72,14 +72,14 @@ class Transcriber(Task):
         task: str | None = None,
         timestamps: bool = True,
     ) -> Transcript:
-        """The words in a file of any length, given as a path, bytes or a file object, or in samples at 16 kHz.
+        """The words in audio of any length: a path, bytes, a binary file, or samples at 16 kHz.
 
         With no `language`, it is detected from the first 30 seconds. task="translate" gives English.
         With timestamps=False, audio of up to 30 seconds is decoded as one untimed segment.
         """
         prompt, cancelled = self._settings.prompt(language, task, timestamps), threading.Event()
         try:
-            mel = await in_thread(partial(self._log_mel, audio, cancelled))
+            mel, length = await in_thread(partial(self._log_mel, audio, cancelled))
         finally:
             cancelled.set()
         frames = self._log_mel.frames
