@@ -2,13 +2,12 @@
 
 import asyncio
 import time
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 
 import numpy as np
 
 from asyncgrad.backends.webgpu.backend import WebGPUBackend
-from asyncgrad.backends.webgpu.compiler import WebGPUProgram
 from asyncgrad.backends.webgpu.wgsl.choose import get_kernel
 from asyncgrad.backends.webgpu.wgsl.tiles import Plan
 from asyncgrad.ir.dtypes import U32
@@ -20,7 +19,8 @@ from asyncgrad.runtime.profile import Estimates, Label, Metadata
 
 ROTATION_BYTES = 128 << 20  # A model's weights do not stay in the GPU's cache, so these must not either.
 MOST_CALLS = 128
-ROUND_SECONDS = 2e-3
+ROUND_SECONDS = 0.02
+WARM_UP_SECONDS = 0.15  # An idle GPU slows its clock to a fraction.
 ROUNDS = 3
 
 
@@ -42,8 +42,12 @@ class Stopwatch:
             variables = self._zeros(4 * MAX_VARIABLES)
             self._backend.allocator.copyin(variables, 0, np.array(values, U32))
             sets = self._operands(kernel, values)
-            # The first is timed twice, since an idle GPU takes a while to reach its full speed.
-            return [await self._time(each, sets, variables, values) for each in (programs[0], *programs)][1:]
+            label = Label(None, Metadata("tuning"), lambda _: Estimates(), str)
+            runs = [
+                partial(self._run, [Call(program, buffers, label) for buffers in sets], variables, values)
+                for program in programs
+            ]
+            return await _compare(runs)
 
     def _zeros(self, nbytes: int) -> Buffer:
         return self._backend.allocator.allocate(Buffer(nbytes, LASTING))
@@ -56,19 +60,22 @@ class Stopwatch:
         count = min(max(ROTATION_BYTES // max(weights, 1), 1), MOST_CALLS)
         return [[shared.get(node) or self._zeros(node.nbytes) for node in nodes] for _ in range(count)]
 
-    async def _time(
-        self, program: WebGPUProgram, sets: list[list[Buffer]], variables: Buffer, values: Sequence[int]
-    ) -> float:
-        label = Label(None, Metadata("tuning"), lambda _: Estimates(), str)
-        run = partial(self._run, [Call(program, buffers, label) for buffers in sets], variables, values)
-        await run(1)  # Drivers finish compiling at the first dispatch.
-        overhead = min([await run(1) for _ in range(ROUNDS)])
-        count = min(max(int(20 * ROUND_SECONDS / overhead), 2), MOST_CALLS)
-        return max(min([await run(count) for _ in range(ROUNDS)]) - overhead, 1e-9) / (count - 1)
-
     async def _run(self, calls: list[Call], variables: Buffer, values: Sequence[int], count: int) -> float:
         self._backend.graph([calls[place % len(calls)] for place in range(count)], variables)(values)
         self._backend.queue.flush()
         started = time.perf_counter()
         await self._backend.synchronize()
         return time.perf_counter() - started
+
+
+async def _compare(runs: Sequence[Callable[[int], Awaitable[float]]]) -> list[float]:
+    """Each of `runs` gives the seconds for that many calls, with the wait for the GPU."""
+    for run in runs:
+        await run(1)  # Drivers finish compiling at the first dispatch.
+    count = min(max(int(ROUND_SECONDS / await runs[0](1)), 2), MOST_CALLS)
+    spent = 0.0
+    while spent < WARM_UP_SECONDS:
+        spent += await runs[0](count)
+    wait = min([await run(0) for run in runs])
+    rounds = [[await run(count) for run in runs] for _ in range(ROUNDS)]
+    return [max(min(seconds) - wait, 1e-9) / count for seconds in zip(*rounds, strict=True)]

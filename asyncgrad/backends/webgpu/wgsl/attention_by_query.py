@@ -13,7 +13,7 @@ from asyncgrad.backends.webgpu.wgsl.shader import Launch, ceil_div
 from asyncgrad.backends.webgpu.wgsl.values import KernelShader
 from asyncgrad.ir.dtypes import F32
 
-THREADS = 256
+THREADS = 128
 SHARED_VECTORS = 640
 FEW_QUERIES = 8
 MAX_PARTS = 16

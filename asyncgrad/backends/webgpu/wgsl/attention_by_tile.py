@@ -15,7 +15,6 @@ from asyncgrad.ir.dtypes import F32
 from asyncgrad.ir.node import Node
 
 KEYS, ACROSS = 32, 8
-HEIGHTS = (64, 32)
 UNROLLED = 256  # Multiplications in one turn of an inner loop, so that the whole fits the instruction cache.
 
 

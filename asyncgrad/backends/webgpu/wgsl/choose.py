@@ -4,7 +4,7 @@ from importlib.resources import files
 
 from asyncgrad.backends.webgpu.wgsl import memory
 from asyncgrad.backends.webgpu.wgsl.attention_by_query import attention_by_query
-from asyncgrad.backends.webgpu.wgsl.attention_by_tile import HEIGHTS, AttentionTile
+from asyncgrad.backends.webgpu.wgsl.attention_by_tile import AttentionTile
 from asyncgrad.backends.webgpu.wgsl.direct import direct
 from asyncgrad.backends.webgpu.wgsl.index import Index, vector
 from asyncgrad.backends.webgpu.wgsl.products import Products
@@ -58,7 +58,8 @@ def plans(kernel: Kernel, target: Target) -> list[Plan]:
 
 
 def _attention(shader: KernelShader, target: Target) -> None:
-    tiles = [AttentionTile(shader, height) for height in HEIGHTS]
+    heights = (64, 32) if shader.kernel.anchor.shape[-1] > 32 else (32,)  # Small heads have less to reuse.
+    tiles = [AttentionTile(shader, height) for height in heights]
     fitting = [tile for tile in tiles if tile.shared_bytes <= target.shared]
     if fitting and shader.kernel.anchor.shape[0] >= MANY_QUERIES:
         fitting[0].render()

@@ -113,14 +113,15 @@ def _tiles(products: Products) -> Iterator[Tile]:
 
 def _splits(products: Products) -> Iterator[Split]:
     depth, count, packed = products.depth, products.rows.size, _packed(products.branches[0].right(0))
-    run = next((run for run in (32, 16, 8) if run <= packed and not depth % run), 4)
-    chunks = ceil_div(depth, run)
-    exact = [lanes for lanes in range(4, 129) if not chunks % lanes]
-    choices = exact if len(exact) > 1 else [lanes for lanes in (1, 2, 4, 8, 16, 32, 64) if lanes <= chunks]
     heights = [1] if count == 1 else [rows for rows in (2, 4, 8) if rows < 2 * count]
-    for lanes, rows, columns, threads in product(choices, heights, (1, 2, 4, 8), (64, 128, 256)):
-        if columns >= products.sides and rows * columns <= 32 and lanes <= threads:
-            yield Split(lanes, threads // lanes, rows, columns, run)
+    runs = [run for run in (8, 16) if run <= packed and not depth % run] or [4]
+    for run in runs:
+        chunks = ceil_div(depth, run)
+        exact = [lanes for lanes in range(4, 129) if not chunks % lanes]
+        choices = exact if len(exact) > 1 else [1 << bits for bits in range(7) if 1 << bits <= chunks]
+        for lanes, rows, columns, threads in product(choices, heights, (1, 2, 4, 8), (64, 128, 256)):
+            if columns >= products.sides and rows * columns <= 32 and lanes <= threads:
+                yield Split(lanes, threads // lanes, rows, columns, run)
 
 
 def _packed(operand: Node) -> int:
