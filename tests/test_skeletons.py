@@ -14,6 +14,11 @@ from asyncgrad.functional import packed_attention, rms_norm
 from tests.conftest import open_device
 
 rng = np.random.default_rng(0)
+KINDS = {
+    "tile": lambda plan: isinstance(plan, Tile) and plan.parts == 1,
+    "parts": lambda plan: isinstance(plan, Tile) and plan.parts > 1,
+    "split": lambda plan: isinstance(plan, Split),
+}
 
 
 def normal(*shape):
@@ -24,16 +29,16 @@ async def with_random_plans(monkeypatch, kind, seed):
     ranked, picker = choose.plans, random.Random(seed)
 
     def plans(kernel, target):
-        return [picker.choice([plan for plan in ranked(kernel, target) if isinstance(plan, kind)])]
+        return [picker.choice([plan for plan in ranked(kernel, target) if KINDS[kind](plan)])]
 
     monkeypatch.setattr(choose, "plans", plans)
     return await open_device("webgpu")
 
 
-@pytest.mark.parametrize("kind", [Tile, Split])
+@pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(
     ("batch", "rows", "columns", "depth"),
-    [((), 130, 200, 96), ((), 67, 33, 51), ((3,), 5, 12, 40), ((), 2, 1, 3)],
+    [((), 130, 200, 96), ((), 67, 33, 51), ((3,), 5, 12, 40), ((), 2, 1, 11)],
 )
 async def test_any_plan_multiplies_odd_shapes(monkeypatch, kind, batch, rows, columns, depth):
     device = await with_random_plans(monkeypatch, kind, rows)
@@ -42,7 +47,7 @@ async def test_any_plan_multiplies_odd_shapes(monkeypatch, kind, batch, rows, co
     np.testing.assert_allclose(result, a @ b + bias, atol=1e-4)
 
 
-@pytest.mark.parametrize(("kind", "rows"), [(Tile, 70), (Split, 7), (Split, 1)])
+@pytest.mark.parametrize(("kind", "rows"), [("tile", 70), ("parts", 70), ("split", 7), ("split", 1)])
 @pytest.mark.parametrize("seed", range(2))
 async def test_any_plan_runs_merged_products(monkeypatch, kind, rows, seed):
     device = await with_random_plans(monkeypatch, kind, seed)

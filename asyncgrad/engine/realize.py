@@ -5,7 +5,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Sequence
 from contextvars import ContextVar
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -41,8 +41,6 @@ class CompiledRunner(Runner):
         self.kernel, self.program = kernel, program
 
     async def __call__(self, buffers: Sequence[Buffer], layer: str) -> None:
-        if self.program.scratch:
-            buffers = (*buffers, Buffer(self.program.scratch))
         source = partial(self.backend.compiler.disassemble, self.kernel)
         label = Label(self.kernel, Metadata(self.kernel.name, layer), partial(estimate, self.kernel), source)
         call = Call(self.program, [self.backend.allocator.allocate(buffer) for buffer in buffers], label)
@@ -108,10 +106,14 @@ async def lower_schedule(backend: Backend, items: Sequence[ScheduleItem]) -> Asy
     for item in items:
         if isinstance(item.work, Kernel):
             backend.compiler.compile_cached(item.work)
+    scratch = cache(Buffer)  # Kernels run one at a time, so those that need about as much can share.
     for work, buffers, layer in items:
         match work:
             case Kernel():
-                yield ExecItem(await get_runner(backend, work), buffers, layer)
+                runner = await get_runner(backend, work)
+                if size := runner.program.scratch:
+                    buffers = (*buffers, scratch(1 << (size - 1).bit_length()))
+                yield ExecItem(runner, buffers, layer)
             case None:
                 yield ExecItem(ViewOp(backend), buffers, layer)
             case _:

@@ -34,10 +34,8 @@ class WebGPUBackend(Backend):
         self.queue = Queue(device, self.fail)
         self.allocator = WebGPUAllocator(self, memory_limit)
         threads = min(limits["max-compute-invocations-per-workgroup"], limits["max-compute-workgroup-size-x"])
-        target = Target(
-            threads, limits["max-compute-workgroup-storage-size"], device.adapter.info["adapter_type"]
-        )
-        self.compiler = WebGPUCompiler(device, target)
+        shared, kind = limits["max-compute-workgroup-storage-size"], device.adapter.info["adapter_type"]
+        self.compiler = WebGPUCompiler(device, Target(threads, shared, self.max_buffers, kind))
         self._last_window: asyncio.Future[None] | None = None
         on_stop(self.stop)
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from asyncgrad.backends.webgpu.backend import WebGPUBackend
 from asyncgrad.backends.webgpu.wgsl.choose import get_kernel
-from asyncgrad.backends.webgpu.wgsl.tiles import Plan
+from asyncgrad.backends.webgpu.wgsl.tiles import MAX_SCRATCH, Plan
 from asyncgrad.ir.dtypes import U32
 from asyncgrad.ir.kernel import Kernel
 from asyncgrad.ir.node import MAX_VARIABLES, Op, live
@@ -43,10 +43,10 @@ class Stopwatch:
             self._backend.allocator.copyin(variables, 0, np.array(values, U32))
             sets = self._operands(kernel, values)
             label = Label(None, Metadata("tuning"), lambda _: Estimates(), str)
-            runs = [
-                partial(self._run, [Call(program, buffers, label) for buffers in sets], variables, values)
-                for program in programs
-            ]
+            scratch, runs = [self._zeros(MAX_SCRATCH)], []
+            for program in programs:
+                calls = [Call(program, buffers + scratch * bool(program.scratch), label) for buffers in sets]
+                runs.append(partial(self._run, calls, variables, values))
             return await _compare(runs)
 
     def _zeros(self, nbytes: int) -> Buffer:

@@ -125,7 +125,7 @@ def _scan(
 
 def _merge_parts(operands: Operands, parts: Parts) -> None:
     shader, chunks = operands.shader, operands.value_chunks
-    with shader.entry_point(32, operands.queries, 1, operands.heads, "merge") as (row, head, _):
+    with shader.entry_point(32, operands.queries, 1, operands.heads) as (row, head, _):
         shader.line(f"if ({parts} == 1u) {{ return; }}")
         with shader.loop(f"{chunks}u", chunks, "thread", 32) as chunk:
             # Unrolled, so that the loads wait together. Spare parts repeat the last one, and weigh 0.

@@ -64,6 +64,7 @@ class Products:
         self.rows = Extent(product.shape[-2], None if self.batched else product.rows)
         self.depth = self.left.shape[-1]
         self.sides = max(branch.sides for branch in self.branches)
+        self.buffers = len(kernel.results) + len(kernel.find(Op.PARAM))
         self.has_norm = bool(kernel.find(Op.REDUCE))
 
     def blocks(self, columns: int) -> list[int]:
@@ -71,16 +72,18 @@ class Products:
         return [ceil_div(branch.columns * branch.sides, columns) for branch in self.branches]
 
     @contextmanager
-    def entry_point(self, shader: KernelShader, threads: int, rows: int, columns: int) -> Iterator["Block"]:
-        """A workgroup for each block of `rows` by `columns` dot products."""
+    def entry_point(
+        self, shader: KernelShader, threads: int, rows: int, columns: int, layers: int = 1
+    ) -> Iterator["Block"]:
+        """`layers` workgroups for each block of `rows` by `columns` dot products."""
         across = sum(self.blocks(columns))
         if self.batched:
             count = ceil_div(self.rows.size, rows) * across
-            with shader.entry_point(threads, self.batch, 1, count) as (batch, block, thread):
+            with shader.entry_point(threads, self.batch, 1, count, layers) as (batch, block, thread):
                 top = shader.named(block // across) * rows
                 yield Block(shader, self, batch, top, shader.named(block % across), columns, thread)
         else:
-            with shader.entry_point(threads, self.rows, rows, across) as (down, block, thread):
+            with shader.entry_point(threads, self.rows, rows, across, layers) as (down, block, thread):
                 yield Block(shader, self, Index(), down * rows, block, columns, thread)
 
 

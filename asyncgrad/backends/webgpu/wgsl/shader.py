@@ -146,14 +146,17 @@ class Shader:
 
     @contextmanager
     def entry_point(
-        self, threads: int, extent: Extent, each: int, times: int = 1, name: str = "main"
+        self, threads: int, extent: Extent, each: int, times: int = 1, layers: int = 1
     ) -> Iterator[tuple[Index, Index, Index]]:
-        """`times` workgroups for every `each` of the extent. Yields the block, the time and the thread."""
-        blocks = ceil_div(extent.size, each)
+        """`times` workgroups for every `each` of the extent. Yields the block, the time and the thread.
+
+        All that is repeated for each `id.z` below `layers`.
+        """
+        blocks, name = ceil_div(extent.size, each), f"launch{len(self.launches)}"
 
         def grid(values: Sequence[int]) -> tuple[int, int, int]:
             count = ceil_div(extent.at(values), each) * times
-            return min(count, GRID_WIDTH), ceil_div(count, GRID_WIDTH), 1
+            return min(count, GRID_WIDTH), ceil_div(count, GRID_WIDTH), layers
 
         self.launches.append(Launch(name, grid))
         self.line(f"@compute @workgroup_size({threads})")

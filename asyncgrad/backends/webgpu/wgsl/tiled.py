@@ -6,9 +6,11 @@ from itertools import product
 
 from asyncgrad.backends.webgpu.wgsl.index import LANE, Index
 from asyncgrad.backends.webgpu.wgsl.products import Block, Branch, Products, padded
+from asyncgrad.backends.webgpu.wgsl.rows import fold
 from asyncgrad.backends.webgpu.wgsl.shader import Extent
 from asyncgrad.backends.webgpu.wgsl.tiles import Tile
 from asyncgrad.backends.webgpu.wgsl.values import KernelShader
+from asyncgrad.ir.dtypes import F32
 
 
 class Slab:
@@ -40,23 +42,54 @@ class Slab:
 
 
 def tiled(shader: KernelShader, products: Products, tile: Tile) -> None:
-    with products.entry_point(shader, tile.threads, tile.rows, tile.columns) as block:
-        # Each thread owns 4 x 4 squares, spread so that neighbouring threads read neighbouring memory.
-        across, down = tile.columns // tile.thread_columns, tile.rows // tile.thread_rows
-        wide = min(across, 8)  # A warp covers 4 by 8 threads, which reads less than a flatter shape would.
-        x = shader.named(block.thread // (wide * down) * wide + block.thread % wide)
-        y = shader.named(block.thread // wide % down)
-        rows = [y * 4 + start for start in range(0, tile.rows, down * 4)]
-        columns = [x * 4 + start for start in range(0, tile.columns, across * 4)]
+    with products.entry_point(shader, tile.threads, tile.rows, tile.columns, tile.parts) as block:
+        rows, columns = _squares(block, tile)
         totals = _multiply(block, tile, rows, columns)
-        for branch, first in block.branches():
-            each = len(columns) // branch.sides
-            for (row, offset), sums in zip(product(rows, range(4)), totals, strict=True):
-                for place, lane in product(range(each), range(0, 4, branch.width)):
-                    sides = [
-                        total if branch.width == 4 else f"{total}[{lane}]" for total in sums[place::each]
-                    ]
-                    block.store(branch, row + offset, first + columns[place] + lane, branch.width, sides)
+        if tile.parts == 1:
+            _store(block, [row + offset for row in rows for offset in range(4)], columns, totals)
+            return
+        scratch = shader.scratch("vec4f", tile.scratch_bytes(products))
+        for row, run in product(range(tile.thread_rows), range(len(columns))):
+            slot = _slot(block, tile, Index.of("id.z", tile.parts), Index(constant=row), run)
+            shader.line(f"{scratch}[{slot}] = {totals[row][run]};")
+    _merge_parts(shader, products, tile)
+
+
+def _squares(block: Block, tile: Tile) -> tuple[list[Index], list[Index]]:
+    """Each thread owns 4 x 4 squares, spread so that neighbouring threads read neighbouring memory."""
+    across, down = tile.columns // tile.thread_columns, tile.rows // tile.thread_rows
+    wide = min(across, 8)  # A warp covers 4 by 8 threads, which reads less than a flatter shape would.
+    x = block.shader.named(block.thread // (wide * down) * wide + block.thread % wide)
+    y = block.shader.named(block.thread // wide % down)
+    rows = [y * 4 + start for start in range(0, tile.rows, down * 4)]
+    return rows, [x * 4 + start for start in range(0, tile.columns, across * 4)]
+
+
+def _store(block: Block, rows: list[Index], columns: list[Index], totals: list[list[str]]) -> None:
+    for branch, first in block.branches():
+        each = len(columns) // branch.sides
+        for row, sums in zip(rows, totals, strict=True):
+            for place, lane in product(range(each), range(0, 4, branch.width)):
+                sides = [total if branch.width == 4 else f"{total}[{lane}]" for total in sums[place::each]]
+                block.store(branch, row, first + columns[place] + lane, branch.width, sides)
+
+
+def _slot(block: Block, tile: Tile, part: Index, row: Index, run: int) -> Index:
+    """Where in the scratch a part keeps one of a thread's vectors."""
+    rows = (Index.of("group", tile.blocks(block.products)) * tile.parts + part) * tile.thread_rows + row
+    return (rows * (tile.thread_columns // 4) + run) * tile.threads + block.thread
+
+
+def _merge_parts(shader: KernelShader, products: Products, tile: Tile) -> None:
+    """A second launch adds the parts up, with a workgroup for each row that a thread had."""
+    with products.entry_point(shader, tile.threads, tile.rows, tile.columns, tile.thread_rows) as block:
+        (top, *_), columns = _squares(block, tile)
+        number, totals = Index.of("id.z", tile.thread_rows), []
+        for run in range(len(columns)):
+            slots = [_slot(block, tile, Index(constant=part), number, run) for part in range(tile.parts)]
+            totals.append(fold(shader, "add", F32, [f"scratch[{slot}]" for slot in slots], 4))
+        row = top + number // 4 * (4 * tile.rows // tile.thread_rows) + number % 4
+        _store(block, [shader.named(row)], columns, [totals])
 
 
 def _multiply(block: Block, tile: Tile, rows: list[Index], columns: list[Index]) -> list[list[str]]:
@@ -67,9 +100,10 @@ def _multiply(block: Block, tile: Tile, rows: list[Index], columns: list[Index])
     shader, left = block.shader, padded(block.products.left, tile.depth)
     lefts, rights = Slab(block, tile, "left", tile.rows), Slab(block, tile, "right", tile.columns)
     totals = [[shader.var("vec4f()") for _ in columns] for _ in range(tile.thread_rows)]
-    steps = Extent(left.shape[-1] // tile.depth)
+    steps = Extent(left.shape[-1] // tile.depth // tile.parts)
 
     def fetch(step: Index) -> None:
+        step += Index.of("id.z", tile.parts) * steps.size
         lefts.fetch(step, lambda row, depth: block.load(left, block.row(row), depth))
         for branch, first in block.branches():
             rights.fetch(step, partial(_right, block, tile, branch, first))

@@ -11,12 +11,15 @@ from asyncgrad.ir.node import Node, Op
 
 SKELETON_VERSION = 1  # Raise it when a change to the skeletons outdates what users have tuned.
 NORM_BYTES = 4096  # Shared memory for the reductions of a folded norm.
+PARTS = (2, 3, 4, 6, 8, 9, 12, 16)
+MAX_SCRATCH = 16 << 20
 LONGEST_STEP = 1536  # Multiplications in a thread's unrolled loop. More overflow the instruction cache.
 
 
 class Target(NamedTuple):
     threads: int  # In one workgroup.
     shared: int  # Bytes, in one workgroup.
+    buffers: int  # In one kernel.
     kind: str  # As wgpu names it.
 
     @property
@@ -33,6 +36,7 @@ class Tile(NamedTuple):
     depth: int
     thread_rows: int
     thread_columns: int
+    parts: int = 1  # Workgroups that share a block's depth, when there are too few blocks to fill the GPU.
 
     @property
     def threads(self) -> int:
@@ -44,6 +48,13 @@ class Tile(NamedTuple):
 
     def pitch(self, count: int) -> int:
         return count + max(128 // self.depth, 4)
+
+    def blocks(self, products: Products) -> int:
+        down = products.batch.size * ceil_div(products.rows.size, self.rows)
+        return down * sum(products.blocks(self.columns))
+
+    def scratch_bytes(self, products: Products) -> int:
+        return 4 * self.blocks(products) * self.parts * self.rows * self.columns
 
 
 class Split(NamedTuple):
@@ -95,7 +106,7 @@ TILES = [
 def candidates(products: Products, target: Target) -> list[Plan]:
     """Every plan that can run a kernel, the most promising first."""
     room = target.shared - NORM_BYTES * products.has_norm
-    plans: list[Plan] = [*_splits(products), *_tiles(products)]
+    plans: list[Plan] = [*_splits(products), *_tiles(products, target)]
     plans = [plan for plan in plans if plan.threads <= target.threads and plan.shared_floats * 4 <= room]
     plans.sort(key=lambda plan: _cost(plan, products, target))
     if target.kind == "CPU":  # A processor gains nothing from shared memory, or from splitting a sum.
@@ -103,12 +114,18 @@ def candidates(products: Products, target: Target) -> list[Plan]:
     return plans
 
 
-def _tiles(products: Products) -> Iterator[Tile]:
+def _tiles(products: Products, target: Target) -> Iterator[Tile]:
     for tile in () if products.has_norm else TILES:
         loads_evenly = not any(count * tile.depth % (4 * tile.threads) for count in tile[:2])
         short = tile.thread_rows * tile.thread_columns * tile.depth <= LONGEST_STEP
         if loads_evenly and short and not tile.thread_columns % (4 * products.sides):
             yield tile
+            steps = ceil_div(products.depth, tile.depth)
+            for parts in PARTS if products.buffers < target.buffers else ():
+                shared = tile._replace(parts=parts)
+                few = tile.blocks(products) * parts <= 8 * target.cores
+                if few and not steps % parts and shared.scratch_bytes(products) <= MAX_SCRATCH:
+                    yield shared
 
 
 def _splits(products: Products) -> Iterator[Split]:
@@ -133,11 +150,11 @@ def _packed(operand: Node) -> int:
 def _cost(plan: Plan, products: Products, target: Target) -> float:
     m, depth = products.rows.size, products.depth
     if isinstance(plan, Tile):
-        groups = products.batch.size * ceil_div(m, plan.rows) * sum(products.blocks(plan.columns))
+        groups, depth = plan.blocks(products) * plan.parts, depth // plan.parts
         waste = 4 / plan.thread_rows + 4 / plan.thread_columns + 16 / plan.rows + 16 / plan.columns
         work = plan.rows * plan.columns * depth / 128 * (1 + waste / 2 + 2 / plan.depth)
         latency = depth * (plan.thread_rows * plan.thread_columns * 2 + 500 / plan.depth)
-        return max(ceil_div(groups, target.cores) * work, latency)
+        return max(ceil_div(groups, target.cores) * work, latency) + 6000 * (plan.parts > 1)
     across = sum(products.blocks(plan.columns * plan.teams))
     groups = products.batch.size * ceil_div(m, plan.rows) * across
     each = ceil_div(depth, plan.lanes * plan.run) * plan.run

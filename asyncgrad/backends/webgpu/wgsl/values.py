@@ -179,10 +179,12 @@ class KernelShader(Shader):
             raise Scattered
         shifts = ", ".join(str(place.lane(number) * bits) for number in range(index.width))
         unsigned, real = widened("u32", index.width), widened("f32", index.width)
-        codes = f"({unsigned}({self.value(packed, self.named(word))}) >> {unsigned}({shifts})) & {unsigned}({2**bits - 1})"
-        # In the mantissa of 2**23, an integer is a float already, which is faster than converting it.
-        centred = f"bitcast<{real}>(({codes}) | {unsigned}(0x4b000000)) - {2**23 + 2 ** (bits - 1)}.0"
-        return self.let(f"({centred}) * {self.value(scales, self.named(group))}")
+        codes = f"({unsigned}({self.value(packed, self.named(word))}) >> {unsigned}({shifts}))"
+        # At the top of the mantissa of 2**bits, a code is a float already, with no slow conversion.
+        mantissa = f"({codes} << {unsigned}({23 - bits})) & {unsigned}({(2**bits - 1) << (23 - bits):#x})"
+        floats = f"bitcast<{real}>(({mantissa}) | {unsigned}({(127 + bits) << 23:#x}))"
+        scale = self.value(scales, self.named(group))
+        return self.let(f"fma({floats}, {real}({scale}), {real}({scale} * {-1.5 * 2**bits}))")
 
     def _segment(self, node: Node, index: Index) -> str:
         (src, ranges), inner = node.srcs, node.size // node.shape[0]
