@@ -21,6 +21,7 @@ FLAGS = {
     r"pass truncate=True": "leave out --no-truncate",
     r"\brefresh=True": "--refresh",
     r"\b(device|dtype|revision|language)='([^']*)'": r"--\1 \2",
+    r"pass None, or one of": "use one of",
     r"\bprompt=": "--prompt",
     r", or pass your own class as architecture=": "",
 }

@@ -98,6 +98,7 @@ def _generate(parser: Parser) -> None:
 
 def _transcribe(parser: Parser) -> None:
     parser.add_argument("files", nargs="*", metavar="FILE", help="audio or video files (default: stdin)")
+    parser.add_argument("--translate", action="store_true", help="give English, whatever is spoken")
     parser.add_argument("--language", metavar="CODE", help="such as en or fr (default: detect it)")
     parser.add_argument("--timestamps", action="store_true", help="print each segment with its times")
 

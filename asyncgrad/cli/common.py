@@ -7,6 +7,8 @@ from argparse import Namespace
 from collections.abc import AsyncIterator
 from typing import Any
 
+from tqdm import tqdm
+
 from asyncgrad.checkpoint.source import Checkpoint, find_checkpoint
 from asyncgrad.cli.arguments import DEFAULT_MODELS
 from asyncgrad.device import Device
@@ -24,6 +26,10 @@ TASKS = {
 
 def shows_progress(args: Namespace) -> bool:
     return sys.stderr.isatty() if args.progress is None else bool(args.progress)
+
+
+def progress_bar(shown: bool, unit: str, total: int | None = None) -> Any:
+    return tqdm(total=total, unit=f" {unit}", leave=False, disable=not shown)
 
 
 def model_name(args: Namespace, command: str) -> str:

@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from itertools import chain
 from typing import Any, NamedTuple, TypeVar
 
-from asyncgrad.cli.common import shows_progress
+from asyncgrad.cli.common import progress_bar, shows_progress
 from asyncgrad.cli.files import Input
 from asyncgrad.errors import InputError
 from asyncgrad.tasks.task import in_thread
@@ -67,14 +67,15 @@ class Lines:
             finally:
                 started.put_nowait(None)
 
-        reading, bar = asyncio.create_task(read()), self._bar()
+        reading, bar = asyncio.create_task(read()), progress_bar(self._shows_progress, "lines")
         try:
             while entry := await started.get():
                 chunk, result = entry
-                write(chunk, await self._located(chunk, result))
+                answers = await self._located(chunk, result)
+                with bar.external_write_mode():
+                    write(chunk, answers)
                 room.release()
-                if bar is not None:
-                    bar.update(len(chunk.texts))
+                bar.update(len(chunk.texts))
             await reading
         finally:
             left: list[asyncio.Future[Any]] = [reading]
@@ -84,8 +85,7 @@ class Lines:
             for work in left:
                 work.cancel()
             await asyncio.gather(*left, return_exceptions=True)
-            if bar is not None:
-                bar.close()
+            bar.close()
 
     def _chunks(self, size: int) -> Iterator[Chunk]:
         start = 0
@@ -103,10 +103,3 @@ class Lines:
                 raise
             where = f"{self.input.name}, line" if self.input else "input"
             raise InputError(f"{where} {chunk.start + int(item[1]) + 1}: {item[2]}") from None
-
-    def _bar(self) -> Any:
-        if not self._shows_progress:
-            return None
-        from tqdm import tqdm
-
-        return tqdm(unit=" lines", unit_scale=True, leave=False)
