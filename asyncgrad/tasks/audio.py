@@ -141,7 +141,7 @@ def _from_file(source: Any) -> Iterator[Array]:
                 for frame in chain.from_iterable(map(resampler.resample, chain(frames, [None]))):
                     yield frame.to_ndarray().reshape(frame.samples, -1).mean(1)
     except (av.FFmpegError, OSError, ValueError) as error:
-        cause = getattr(error, "strerror", None) or error
+        cause = getattr(error, "strerror", None) or str(error)
         raise InputError(
             f"cannot read {name:.200} ({cause}); pass an audio file, or its local path"
         ) from None

@@ -119,7 +119,8 @@ def decode(source: Any) -> "Image":
     except Image.UnidentifiedImageError:
         raise InputError(f"{name} is not in a known image format; use JPEG, PNG or the like") from None
     except Exception as error:  # Decoders raise many kinds of error for a damaged file.
-        cause = getattr(error, "strerror", None) or error
+        # As text, since a local that held the error would form a cycle that keeps the model alive.
+        cause = getattr(error, "strerror", None) or str(error)
         raise InputError(
             f"cannot read {name:.200} ({cause}); pass a whole image, or its local path"
         ) from None
