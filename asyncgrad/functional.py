@@ -133,7 +133,10 @@ def scaled_dot_product_attention(
             raise InputTypeError(f"a mask holds booleans or floats, not {mask.dtype}; cast it to 'bool'")
         mask.broadcast_to(*batch, heads, queries, keys)  # Raises if it does not fit.
         mask = mask.expand_dims(range(2 - mask.ndim))
-        mask = where(mask, 0.0, -inf) if mask.dtype == BOOL else mask
+        if mask.dtype == BOOL:
+            mask = where(mask, 0.0, -inf)
+        else:  # Kernels would take the very lowest floats for -inf, which PyTorch does not.
+            mask = where(mask == -inf, -inf, mask._widened().maximum(-1e30))
         bias = packed(mask.broadcast_to(*mask.shape[:-1], keys), heads)
     # Each range is (0, the number of keys), or (0, the query's position + 1) if causal.
     seen = Tensor.arange(queries)[:, None] + 1 if is_causal else Tensor.of(as_node(keys))

@@ -43,11 +43,12 @@ def narrow(values: object, dtype: DTypeLike | None = None) -> Array:
         array = np.asarray(values)
     except ValueError as error:
         raise InputError(f"these values do not form an array: {error}") from None
-    natural = as_dtype(array.dtype)
+    huge = array.dtype == object and all(type(value) is int for value in array.flat)  # Beyond 64 bits.
+    natural = I32 if huge else as_dtype(array.dtype)
     target = natural if dtype is None else as_dtype(dtype)
     if target.kind in "iu" and array.size and not np.can_cast(array.dtype, target):
         bounds = np.iinfo(target)
-        for extreme in (array.min().item(), array.max().item()):
+        for extreme in array.flat[[array.argmin(), array.argmax()]].tolist():
             if not bounds.min - 1 < extreme < bounds.max + 1:
                 raise InputError(f"{extreme} does not fit in {target}; use dtype='float32' for such values")
     with np.errstate(over="ignore"):

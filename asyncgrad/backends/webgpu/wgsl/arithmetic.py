@@ -69,8 +69,11 @@ FUNCTIONS = {
     " return select(select(sin(a), cos(a), b > 0.0), near, abs(a) < 4e6);",
     "f32_sin": "return f32_wave(a, 0.0);",
     "f32_cos": "return f32_wave(a, 1.0);",
-    "f32_power": "var nan = 0x7fc00000u; if (b == 0.0 || a == 1.0) {{ return 1.0; }}"
-    " let size = select(exp2(b * log2(abs(a))), 1.0, abs(a) == 1.0 && !f32_isnan(b));"
+    # Compilers turn exp2(b * log2(x)) into their own pow, which may give 0 for 0 ** -1.
+    "f32_power": "var nan = 0x7fc00000u; var inf = 0x7f800000u; if (b == 0.0 || a == 1.0) {{ return 1.0; }}"
+    " if (f32_isnan(a) || f32_isnan(b)) {{ return bitcast<f32>(nan); }}"
+    " var size = select(exp2(b * log2(abs(a))), 1.0, a == -1.0);"
+    " if (a == 0.0) {{ size = bitcast<f32>(select(inf, 0u, b > 0.0)); }}"
     " if ((a < 0.0) && a >= -3.4028234e38 && b != floor(b)) {{ return bitcast<f32>(nan); }}"
     " return select(size, -size, (bitcast<i32>(a) < 0) && fract(b * 0.5) == 0.5);",
     "i32_power": _integer_power,
