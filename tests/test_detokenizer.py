@@ -79,7 +79,10 @@ def test_one_stop_string_is_not_taken_for_its_letters():
     assert "".join(stream(GPT2, encode(GPT2, "one two"), stop="two")) == "one "
 
 
-@pytest.mark.parametrize(("stop", "error"), [([""], InputError), ([7], InputTypeError), (7, InputTypeError)])
+@pytest.mark.parametrize(
+    ("stop", "error"),
+    [([""], InputError), (["a"] * 257, InputError), ([7], InputTypeError), (7, InputTypeError)],
+)
 def test_unusable_stop_strings_are_refused(stop, error):
     with pytest.raises(error, match="stop"):
         Detokenizer(tokenizer_of(GPT2), [], stop)

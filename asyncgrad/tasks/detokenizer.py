@@ -6,6 +6,8 @@ from collections.abc import Iterable, Sequence
 from asyncgrad.errors import InputError, InputTypeError
 from asyncgrad.tasks.tokenizer import Tokenizer, check_text
 
+MAX_STOPS = 256  # Each is sought after every token, on the thread that all requests share.
+
 
 class Detokenizer:
     """The pieces from `push` and then `flush` join to the text after the prompt, up to a stop string."""
@@ -17,6 +19,8 @@ class Detokenizer:
         self._stops = [
             check_text(text, "a stop string") for text in ([stop] if isinstance(stop, str) else stop)
         ]
+        if len(self._stops) > MAX_STOPS:
+            raise InputError(f"there are over {MAX_STOPS} stop strings; give fewer")
         if "" in self._stops:
             raise InputError("a stop string is empty, so it would end the text at once; remove it")
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
