@@ -37,7 +37,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parse(sys.argv[1:] if argv is None else argv)
 
     import asyncio  # Only now, so that --help is instant.
+    import logging
 
+    class AsWarnings(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            sys.stderr.write(_line("warning", record.getMessage().removeprefix("asyncgrad ")))
+
+    logging.getLogger("asyncgrad").addHandler(AsWarnings())
     module, function = args.run
     try:
         asyncio.run(getattr(import_module(f"asyncgrad.cli.{module}"), function)(args))
