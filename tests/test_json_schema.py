@@ -9,7 +9,7 @@ import pytest
 
 from asyncgrad import CheckpointError, Generator, InputError, InputTypeError, MissingExtraError
 from tests.references.stored import SMOLLM2
-from tests.text import DECODERS, tiny
+from tests.text import DECODERS, on_each_backend, tiny
 
 PERSON = {
     "type": "object",
@@ -51,6 +51,7 @@ async def test_finished_output_is_valid_with_each_kind_of_tokenizer(name, tmp_pa
         assert_person(done)
 
 
+@on_each_backend
 async def test_each_request_in_a_batch_keeps_to_its_own_schema(device, tmp_path):
     case = DECODERS["qwen3"]["cases"][0]
     async with await Generator.load(tiny("qwen3", tmp_path), device=device) as llm:
@@ -81,6 +82,8 @@ async def test_an_end_token_that_is_also_text_cannot_cut_the_json_short(tmp_path
     for seed in range(8):
         done = await llm.generate("x", json_schema=CODE, temperature=5, seed=seed)
         assert re.fullmatch(CODE["pattern"], json.loads(done.text))
+    with pytest.raises(InputError, match="no token"):
+        await llm.generate("x", json_schema={"const": "a"})
 
 
 @pytest.mark.parametrize(

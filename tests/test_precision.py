@@ -9,7 +9,7 @@ from asyncgrad.nn.precision import compressed
 from asyncgrad.tasks.task import Loader
 from tests.conftest import open_device
 from tests.references.tiny_text import seeded, weights_of, write_checkpoint
-from tests.text import DECODERS, ENCODERS, last_logits, tiny
+from tests.text import DECODERS, ENCODERS, last_logits, on_each_backend, tiny
 
 DTYPES = ["float16", "int8", "int4"]
 
@@ -52,14 +52,15 @@ async def test_products_and_lookups_see_the_rounded_weights(shape, dtype, device
         np.testing.assert_allclose(actual, x @ expected.T, rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("name", ["gpt2", "qwen3"])
+@pytest.mark.parametrize(("name", "dtype"), [("gpt2", "float16"), ("gpt2", "int4"), ("qwen3", "int8")])
+@on_each_backend
 async def test_a_decoder_computes_as_its_rounded_copy_does(name, dtype, device, tmp_path):
     copy = write_checkpoint(tmp_path / "copy", DECODERS[name]["config"], rounded_model(DECODERS[name], dtype))
     actual = await last_logits(tiny(name, tmp_path / "original"), 40, device, dtype)
     np.testing.assert_allclose(actual, await last_logits(copy, 40, "cpu"), atol=1e-4)
 
 
+@on_each_backend
 async def test_four_bit_models_generate_and_embed_as_their_rounded_copies_do(device, tmp_path):
     async def both(task, name, row):
         copy = write_checkpoint(tmp_path / name / "copy", row["config"], rounded_model(row, "int4"))

@@ -59,3 +59,11 @@ async def test_gpt2_gives_the_greedy_tokens_of_transformers(backend_name):
     async with await Generator.load(GPT2, device=backend_name) as llm:
         results = await asyncio.gather(*[llm.generate(case["prompt"], max_tokens=16) for case in cases])
     assert [done.token_ids for done in results] == [case["token_ids"] for case in cases]
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("dtype", ["float16", "int8"])
+async def test_gpt2_keeps_its_first_tokens_when_its_split_embedding_is_converted(dtype, backend_name):
+    case = reference("gpt2")["cases"][1]
+    async with await Generator.load(GPT2, device=backend_name, dtype=dtype) as llm:
+        assert (await llm.generate(case["prompt"], max_tokens=3)).token_ids == case["token_ids"][:3]

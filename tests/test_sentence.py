@@ -82,3 +82,11 @@ def test_the_length_limit_never_passes_the_last_position(model, tmp_path):
 def test_a_setting_that_cannot_be_honoured_is_refused_by_name(file, change, error, message, tmp_path):
     with pytest.raises(error, match=message):
         SentenceSettings.read(edited(MINILM, tmp_path, {file: change}))
+
+
+def test_a_silent_config_has_the_usual_limit_or_is_asked_for_one(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "bert"}')
+    assert SentenceSettings.read(find_checkpoint(tmp_path)).max_length == 512
+    (tmp_path / "config.json").write_text('{"model_type": "mine"}')
+    with pytest.raises(CheckpointError, match="max_position_embeddings"):
+        SentenceSettings.read(find_checkpoint(tmp_path))

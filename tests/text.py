@@ -1,6 +1,7 @@
 """What the tests of text models share."""
 
 import numpy as np
+import pytest
 
 from asyncgrad import Tensor, nn
 from asyncgrad.nn.paged import PAGE
@@ -11,6 +12,8 @@ from tests.references.tiny_text import long_prompt, weights_of, write_checkpoint
 ENCODERS = {row["name"]: row for row in reference("tiny_encoders")["models"]}
 DECODERS = {row["name"]: row for row in reference("tiny_decoders")["models"]}
 CUT = "was cut off"
+# For a test that compiles many kernels, and that WebGPU's default limits do not bear on.
+on_each_backend = pytest.mark.parametrize("device", ["cpu", "webgpu"], indirect=True)
 
 
 def tiny(name, folder, **changes):

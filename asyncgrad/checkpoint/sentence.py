@@ -151,12 +151,17 @@ def _default_pooling(config: Config) -> tuple[str, ...]:
 
 def _max_length(checkpoint: Checkpoint, encoder: Config) -> int:
     config = checkpoint.config
-    positions = config.size("max_position_embeddings", "n_positions", default=NO_LIMIT)
-    if config.get("model_type") in PADDED_POSITIONS:
-        positions -= int(config.number("pad_token_id", 1)) + 1
+    kind = config.get("model_type")
+    usual = 512 if kind in ("bert", "distilbert", *PADDED_POSITIONS) else NO_LIMIT
+    positions = config.size("max_position_embeddings", "n_positions", default=usual)
+    if kind in PADDED_POSITIONS:
+        positions -= 2 if kind == "mpnet" else int(config.number("pad_token_id", 1)) + 1
     # A tokenizer with no limit stores 1e30, as an integer or not.
     limit = checkpoint.read("tokenizer_config.json").number("model_max_length", NO_LIMIT, most=float("inf"))
-    return min(encoder.size("max_seq_length", default=int(min(limit, NO_LIMIT))), positions)
+    length = min(encoder.size("max_seq_length", default=int(min(limit, NO_LIMIT))), positions)
+    if not 0 < length < NO_LIMIT:
+        raise config.invalid("max_position_embeddings", "the most tokens that the model takes")
+    return length
 
 
 def _score_activation(config: Config, model: Config) -> str:

@@ -43,6 +43,8 @@ class SchemaConstraint:
         if not self._matcher.is_accepting():  # An end token may be ordinary text too, such as a newline.
             for token in self._end_tokens:
                 mask[token // 32] &= ~U32.type(1 << token % 32)
+        if not mask.any():
+            raise InputError("this model has no token for what json_schema needs next; loosen the schema")
         return mask
 
 
