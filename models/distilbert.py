@@ -36,6 +36,7 @@ class Encoder(nn.Module):
     prefix = "distilbert."
 
     def __init__(self, config: Config) -> None:
+        config.choice("is_causal", False)
         width, self.vocab_size = config.size("dim"), config.size("vocab_size")
         self.embeddings = nn.Module(
             word_embeddings=nn.Embedding(self.vocab_size, width),

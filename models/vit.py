@@ -65,6 +65,7 @@ class Layer(nn.Module):
 
 class ImageClassifier(nn.Module):
     def __init__(self, config: Config) -> None:
+        config.choice("is_causal", False)
         encoder = nn.Module(layer=[Layer(config) for _ in range(config.size("num_hidden_layers"))])
         self.vit = nn.Module(embeddings=Embeddings(config), encoder=encoder, layernorm=_norm(config))
         self.classifier = nn.Linear(config.size("hidden_size"), config.label_count)

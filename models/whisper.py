@@ -11,7 +11,7 @@ from asyncgrad.checkpoint.config import Config
 from asyncgrad.functional import packed_attention
 from asyncgrad.tensor import Tensor
 
-from ._blocks import activation, head_size
+from ._blocks import Table, activation, head_size
 
 
 class Cache(Protocol):
@@ -78,6 +78,7 @@ class SpeechToText(nn.Module):
     prefix = "model."
 
     def __init__(self, config: Config) -> None:
+        config.choice("is_causal", None)  # transformers would apply it to the encoder and the decoder alike.
         width, heads = config.size("d_model"), config.size("decoder_attention_heads")
         self.vocab_size, self.bands = config.size("vocab_size"), config.size("num_mel_bins", default=80)
         self.audio_positions = config.size("max_source_positions", default=1500)
@@ -86,7 +87,7 @@ class SpeechToText(nn.Module):
         self.encoder = AudioEncoder(config, self.bands, self.audio_positions)
         self.decoder = nn.Module(
             embed_tokens=nn.Embedding(self.vocab_size, width),
-            embed_positions=nn.Embedding(self.text_positions, width),
+            embed_positions=Table(self.text_positions, width),
             layers=[Layer(config, "decoder") for _ in range(config.size("decoder_layers"))],
             layer_norm=nn.LayerNorm(width),
         )

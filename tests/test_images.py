@@ -210,6 +210,7 @@ async def test_settings_saved_inside_a_processor_are_read(tmp_path):
         ("vit", "preprocessor_config.json", "size", 64),
         ("vit", "preprocessor_config.json", "resample", 9),
         ("vit", "config.json", "hidden_act", "xielu"),
+        ("vit", "config.json", "is_causal", True),
         ("resnet", "preprocessor_config.json", "do_center_crop", True),
         ("resnet", "config.json", "layer_type", "preactivation"),
     ],

@@ -83,6 +83,15 @@ def test_the_spectrogram_matches_transformers_however_the_samples_arrive(seconds
     assert length == seconds * 100
 
 
+async def test_a_four_bit_model_transcribes_alike_on_both_backends(folder):
+    transcripts = []
+    for device in ("cpu", "webgpu"):
+        async with await Transcriber.load(folder, device=device, dtype="int4") as transcriber:
+            transcripts.append(await transcriber.transcribe(CLIP))
+    assert transcripts[0] == transcripts[1]
+    assert transcripts[0].token_ids != EXPECTED["token_ids"]  # Random weights are sensitive to rounding.
+
+
 async def test_every_form_of_one_array_gives_the_same_transcript(cpu_whisper):
     whole_numbers = (CLIP * 2**15).round().astype(np.int16)
     stereo = np.stack([2 * CLIP, 0 * CLIP])
@@ -186,6 +195,7 @@ async def test_an_english_model_takes_only_english(tmp_path):
         ("preprocessor_config.json", "sampling_rate", 8000, UnsupportedError),
         ("preprocessor_config.json", "feature_size", 80, UnsupportedError),
         ("preprocessor_config.json", "dither", 0.1, UnsupportedError),
+        ("config.json", "is_causal", False, UnsupportedError),
         ("config.json", "activation_function", "xielu", UnsupportedError),
     ],
 )

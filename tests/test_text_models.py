@@ -20,7 +20,7 @@ from asyncgrad import (
 from asyncgrad.models import llama
 from tests.references.stored import reference
 from tests.references.tiny_text import long_prompt, weights_of, write_checkpoint, write_files
-from tests.text import CUT, DECODERS, ENCODERS, assert_same_labels, last_logits, tiny
+from tests.text import CUT, DECODERS, ENCODERS, assert_same_labels, last_logits, on_each_backend, tiny
 
 TEXTS = reference("tiny_encoders")["texts"]
 [PAIRS] = reference("tiny_encoders")["pairs"]
@@ -42,6 +42,7 @@ async def test_an_encoder_embeds_as_sentence_transformers_does(name, device, tmp
 
 
 @pytest.mark.parametrize("name", ENCODERS)
+@on_each_backend
 async def test_a_classifier_gives_the_labels_of_the_pipeline(name, device, tmp_path):
     async with await TextClassifier.load(tiny(name, tmp_path), device=device) as classifier:
         with pytest.warns(match=CUT):
@@ -50,6 +51,7 @@ async def test_a_classifier_gives_the_labels_of_the_pipeline(name, device, tmp_p
 
 
 @pytest.mark.parametrize("name", ENCODERS)
+@on_each_backend
 async def test_a_reranker_scores_as_cross_encoder_does(name, device, tmp_path):
     async with await Reranker.load(tiny(name, tmp_path), device=device) as reranker:
         with pytest.warns(match=CUT):
@@ -57,6 +59,7 @@ async def test_a_reranker_scores_as_cross_encoder_does(name, device, tmp_path):
 
 
 @pytest.mark.parametrize("case", MODULES["models"], ids=lambda case: case["name"])
+@on_each_backend
 async def test_pooling_prompts_and_dense_modules_match_sentence_transformers(case, device, tmp_path):
     dense = {file: weights_of(shapes) for file, shapes in case["shapes"].items()}
     folder = write_files(tiny("bert", tmp_path), case["files"] | dense)
@@ -68,6 +71,7 @@ async def test_pooling_prompts_and_dense_modules_match_sentence_transformers(cas
 
 
 @pytest.mark.parametrize("name", DECODERS)
+@on_each_backend
 async def test_a_decoder_gives_the_logits_of_transformers(name, device, tmp_path):
     logits = await last_logits(tiny(name, tmp_path), DECODERS[name]["length"], device)
     assert_close(logits, DECODERS[name]["logits"])
@@ -106,6 +110,7 @@ async def test_the_spellings_of_transformers_4_give_the_same_logits(name, tmp_pa
         ("qwen2", "layer_types", ["full_attention", "linear_attention"], "layer_types"),
         ("gpt2", "model_type", "mamba", "'mamba' model.*gpt2.*architecture="),
         ("bert", "position_embedding_type", "relative_key", "position_embedding_type='relative_key'"),
+        ("distilbert", "is_causal", True, "is_causal=True"),
         ("roberta", "is_decoder", True, "is_decoder=True"),
         ("mpnet", "relative_attention_num_buckets", 64, "relative_attention_num_buckets=64"),
         ("bert", "architectures", ["BertForTokenClassification"], "BertForTokenClassification"),
@@ -149,6 +154,7 @@ async def test_older_and_bare_weight_names_give_the_same_vectors(spelling, tmp_p
 
 
 @pytest.mark.parametrize("name", ["gpt2", "qwen3"])
+@on_each_backend
 async def test_bfloat16_weights_compute_as_their_float32_copies_do(name, device, tmp_path):
     narrow = {key: x.astype(ml_dtypes.bfloat16) for key, x in weights_of(DECODERS[name]["shapes"]).items()}
     wide = {key: x.astype(np.float32) for key, x in narrow.items()}
@@ -165,6 +171,16 @@ async def test_a_prompt_beyond_the_context_is_an_error_and_its_end_is_a_finish_r
     assert (len(done.token_ids), done.finish_reason) == (3, "length")
 
 
+async def test_a_checkpoints_max_length_counts_the_prompt_and_gives_way_to_max_tokens(tmp_path):
+    folder = write_files(tiny("gpt2", tmp_path), {"generation_config.json": {"max_length": 12}})
+    llm = await Generator.load(folder, device="cpu")
+    assert len((await llm.generate(long_prompt(9), ignore_eos=True)).token_ids) == 3
+    assert len((await llm.generate(long_prompt(12), ignore_eos=True, max_tokens=5)).token_ids) == 5
+    with pytest.raises(InputError, match="max_length=12; pass max_tokens"):
+        await llm.generate(long_prompt(12))
+
+
+@on_each_backend
 async def test_empty_texts_and_lists_give_finite_results(device, tmp_path):
     folder = tiny("roberta", tmp_path)
     async with await Embedder.load(folder, device=device) as embedder:
@@ -251,6 +267,7 @@ class BagOfWords(nn.Module):
         return self.words(ids).tanh()
 
 
+@on_each_backend
 async def test_an_encoder_defined_outside_the_package_embeds(device, tmp_path):
     weights = weights_of({"words.weight": (100, 8)})
     files = {

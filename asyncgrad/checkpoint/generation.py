@@ -48,11 +48,13 @@ class GenerationDefaults:
     top_p: float
     repetition_penalty: float
     max_tokens: int | None
+    max_length: int | None = None  # With the prompt. It counts only where there is no max_tokens.
 
     @classmethod
     def read(cls, checkpoint: Checkpoint) -> "GenerationDefaults":
         # Older checkpoints keep these settings in config.json.
-        config = checkpoint.read("generation_config.json") or checkpoint.config
+        own = checkpoint.read("generation_config.json")
+        config = own or checkpoint.config
         for key, allowed in REFUSED.items():
             config.choice(key, *allowed)
         with_eos = config if "eos_token_id" in config else checkpoint.config
@@ -68,4 +70,6 @@ class GenerationDefaults:
             top_p=config.number("top_p", 1.0, most=1),
             repetition_penalty=config.positive("repetition_penalty", 1.0),
             max_tokens=config.size("max_new_tokens") if "max_new_tokens" in config else None,
+            # In config.json, it is only the default of 20 that old releases saved with every model.
+            max_length=own.size("max_length") if "max_length" in own else None,
         )

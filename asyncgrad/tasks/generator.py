@@ -133,7 +133,12 @@ class Generator(Task):
                 f"the prompt has {len(ids):,} tokens, which leaves no room in a context of "
                 f"{self.max_context:,}; shorten it"
             )
-        length = min(len(ids) + (max_tokens or self.max_context), self.max_context)
+        wanted = len(ids) + max_tokens if max_tokens else defaults.max_length or self.max_context
+        if (length := min(wanted, self.max_context)) <= len(ids):
+            raise InputError(
+                f"the prompt has {len(ids):,} tokens, but generation_config.json sets max_length={length}; "
+                "pass max_tokens"
+            )
         stop = options.get("stop")
         detokenizer = Detokenizer(self._tokenizer, ids, () if stop is None else stop)
         ends = frozenset() if options.get("ignore_eos") else defaults.eos_ids
