@@ -71,11 +71,13 @@ async def from_wgpu(
     shape: int | Sequence[int] | None = None,
     dtype: DTypeLike | None = None,
     offset: int = 0,
+    copy: bool = True,
 ) -> Tensor:
     """A copy, made on the GPU, of a wgpu buffer or texture after the work submitted to it so far.
 
     A buffer is read as float32 from `offset` to its end, unless `dtype` and `shape` say otherwise.
     A texture gives (height, width, channels), in the dtype of its format.
+    With `copy=False`, kernels read the buffer itself, and see what it holds when they run.
     """
     from asyncgrad.backends.webgpu import interop
 
@@ -91,10 +93,13 @@ async def from_wgpu(
 
     async def allocate(backend: Backend) -> Buffer:
         interop.flush(backend)  # Reused memory may still have readers.
+        if not copy:
+            return interop.share(backend, resource, offset, node.nbytes)
         return backend.allocator.allocate(Buffer(node.nbytes))
 
     if node.size:
         node.buffer = await device.run(allocate)
+    if node.size and copy:
         interop.copy(device.backend, node.buffer, resource, offset, node.nbytes, inward=True)
     tensor = Tensor.of(node)
     if texture:

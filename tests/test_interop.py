@@ -128,6 +128,41 @@ async def test_buffers_go_in_and_out_with_no_host_copy(app, shared):
     assert await x.tolist() == [[2, 3, 4], [5, 6, 7]]
 
 
+async def test_a_shared_buffer_is_read_in_place_and_never_written(app, shared):
+    source, before = app.create_buffer(size=272, usage=f"STORAGE|{COPY}"), shared.memory().buffers
+    x = await from_wgpu(source, shared, offset=256, copy=False)
+    assert shared.memory().buffers <= before
+    step, results = jit(lambda: x * 2), []
+    for value in (1, 2):
+        app.queue.write_buffer(source, 256, np.full(4, value, "float32"))
+        results += [await step(), await (x + 10).realize()]
+    assert [await result.tolist() for result in results] == [[value] * 4 for value in (2, 11, 4, 12)]
+    await jit(lambda x: x.__setitem__(0, 7))(x)
+    assert await x.tolist() == [7, 2, 2, 2]
+    assert app.queue.read_buffer(source, 256).cast("f").tolist() == [2] * 4
+
+
+async def test_a_buffer_that_kernels_cannot_bind_is_not_shared(app, shared):
+    for resource, offset, message in [
+        (app.create_buffer(size=16, usage=COPY), 0, "STORAGE"),
+        (app.create_buffer(size=12, usage="STORAGE|COPY_SRC"), 0, "16 bytes"),
+        (app.create_buffer(size=20, usage="STORAGE|COPY_SRC"), 4, "multiple"),
+        (app.create_texture(size=(4, 1, 1), format="r32float", usage=COPY), 0, "texture"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            await from_wgpu(resource, shared, offset=offset, copy=False)
+
+
+async def test_destroying_a_shared_buffer_is_an_error_and_no_abort(app):
+    source = app.create_buffer(size=16, usage="STORAGE|COPY_SRC")
+    x = await from_wgpu(source, await Device.from_wgpu(app), copy=False)
+    step = jit(lambda: x + 1)
+    assert await (await step()).tolist() == [1] * 4
+    source.destroy()
+    with pytest.raises(DeviceLostError, match="destroyed"):
+        await (await step()).numpy()
+
+
 async def test_bytes_are_padded_with_zeros_and_booleans_made_whole(app, shared):
     buffer = await to_wgpu(Tensor([7, 0, 9], dtype="uint8", device=shared))
     assert bytes(app.queue.read_buffer(buffer)) == bytes([7, 0, 9, 0])

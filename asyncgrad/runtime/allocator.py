@@ -82,6 +82,9 @@ class LRUAllocator(Allocator):
         """Give memory to a buffer that has none yet. It may hold old data, unless its spec is `nolru`."""
         if buffer.handle is not None:
             return buffer
+        if buffer.spec.external_ptr is not None:
+            buffer.handle, buffer.owner = buffer.spec.external_ptr, self
+            return buffer
         size = round_up(buffer.nbytes, ALIGNMENT)
         if size > self.max_buffer:
             raise OutOfMemoryError(

@@ -11,6 +11,7 @@ class BufferSpec:
 
     host: bool = False  # Staging that the host can map and read.
     nolru: bool = False  # Exactly the size asked for, and never cached: for weights, which live long.
+    external_ptr: Any = None  # A handle that someone else owns, which is neither counted nor cached.
 
 
 PLAIN, STAGING, LASTING = BufferSpec(), BufferSpec(host=True), BufferSpec(nolru=True)

@@ -14,8 +14,9 @@ from asyncgrad.backends.webgpu.backend import WebGPUBackend
 from asyncgrad.errors import DeviceError, InputError, InputTypeError, OutOfMemoryError
 from asyncgrad.ir.dtypes import F16, F32, I32, U8, U32, DType
 from asyncgrad.ir.node import Shape
+from asyncgrad.runtime.allocator import ALIGNMENT
 from asyncgrad.runtime.backend import Backend
-from asyncgrad.runtime.buffer import Buffer, round_up
+from asyncgrad.runtime.buffer import Buffer, BufferSpec, round_up
 
 ROW_ALIGNMENT = 256  # Of a texture's rows in a buffer.
 KINDS = {
@@ -81,23 +82,25 @@ def new_buffer(backend: Any, nbytes: int) -> Any:
         raise OutOfMemoryError(f"cannot make a wgpu buffer of {nbytes:,} bytes: {error}") from None
 
 
+def share(backend: Any, theirs: Any, offset: int, nbytes: int) -> Buffer:
+    """On the device's thread: an app's buffer as one of ours. It is a view, so nothing overwrites it."""
+    if texels(theirs):
+        raise InputError("kernels cannot read a texture in place; leave out copy=False")
+    _check_resource(theirs, backend.device, "STORAGE", "COPY_SRC")
+    alignment = backend.info.limits["min-storage-buffer-offset-alignment"]
+    _check_range(theirs, offset, round_up(nbytes, ALIGNMENT), alignment)
+    if nbytes > backend.allocator.max_buffer:
+        raise InputError(f"this device binds {backend.allocator.max_buffer:,} bytes, not {nbytes:,}")
+    whole = backend.allocator.allocate(Buffer(theirs.size, BufferSpec(external_ptr=theirs)))
+    backend.queue.external.add(whole)
+    return Buffer(nbytes).attach(whole, offset)
+
+
 def copy(backend: Any, ours: Buffer, theirs: Any, offset: int, nbytes: int, *, inward: bool) -> None:
     """`offset` and `nbytes` are for a buffer. A texture is copied whole."""
     backend.check()
     layout, device = texels(theirs), backend.device
-    flag = "COPY_SRC" if inward else "COPY_DST"
-    if not theirs.usage & getattr(wgpu.TextureUsage if layout else wgpu.BufferUsage, flag):
-        raise InputError(
-            f"this {'texture' if layout else 'buffer'} lacks the usage {flag}; create it with that"
-        )
-    if not native.belongs_to(theirs, device):
-        raise InputError(
-            "it is on another wgpu device; use `await Device.from_wgpu(...)` with the one it is on"
-        )
-    if not layout and theirs.map_state != "unmapped":
-        raise InputError(f"this buffer is {theirs.map_state}; unmap it first")
-    if native.is_destroyed(theirs):
-        raise InputError("this buffer or texture has been destroyed")
+    _check_resource(theirs, device, "COPY_SRC" if inward else "COPY_DST")
     encoder = device.create_command_encoder()
     if layout:
         rows = {
@@ -112,11 +115,7 @@ def copy(backend: Any, ours: Buffer, theirs: Any, offset: int, nbytes: int, *, i
             encoder.copy_buffer_to_texture(rows, {"texture": theirs}, theirs.size)
     else:
         nbytes = round_up(nbytes, WORD)
-        if type(offset) is not int or offset < 0 or offset % WORD or offset + nbytes > theirs.size:
-            raise InputError(
-                f"{nbytes:,} bytes at offset {offset!r} do not fit a buffer of {theirs.size:,} bytes; "
-                f"check the shape and dtype, and that the offset is a multiple of {WORD}"
-            )
+        _check_range(theirs, offset, nbytes, WORD)
         ends = [(ours.handle, ours.offset), (theirs, offset)]
         encoder.copy_buffer_to_buffer(*ends[inward], *ends[not inward], nbytes)
     try:
@@ -124,3 +123,28 @@ def copy(backend: Any, ours: Buffer, theirs: Any, offset: int, nbytes: int, *, i
     except wgpu.GPUError as error:
         raise DeviceError(f"wgpu refused the copy: {error}") from None
     device.queue.submit([commands])
+
+
+def _check_resource(theirs: Any, device: Any, *usages: str) -> None:
+    is_buffer = isinstance(theirs, wgpu.GPUBuffer)
+    for flag in usages:
+        if not theirs.usage & getattr(wgpu.BufferUsage if is_buffer else wgpu.TextureUsage, flag):
+            raise InputError(
+                f"this {'buffer' if is_buffer else 'texture'} lacks the usage {flag}; create it with that"
+            )
+    if not native.belongs_to(theirs, device):
+        raise InputError(
+            "it is on another wgpu device; use `await Device.from_wgpu(...)` with the one it is on"
+        )
+    if is_buffer and theirs.map_state != "unmapped":
+        raise InputError(f"this buffer is {theirs.map_state}; unmap it first")
+    if native.is_destroyed(theirs):
+        raise InputError("this buffer or texture has been destroyed")
+
+
+def _check_range(theirs: Any, offset: int, nbytes: int, alignment: int) -> None:
+    if type(offset) is not int or offset < 0 or offset % alignment or offset + nbytes > theirs.size:
+        raise InputError(
+            f"{nbytes:,} bytes at offset {offset!r} do not fit a buffer of {theirs.size:,} bytes; "
+            f"check the shape and dtype, and that the offset is a multiple of {alignment}"
+        )

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import time
+import weakref
 from collections import deque
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -11,6 +12,7 @@ import wgpu
 
 from asyncgrad.backends.webgpu import native
 from asyncgrad.errors import AsyncgradError, DeviceLostError
+from asyncgrad.runtime.buffer import Buffer
 from asyncgrad.runtime.compiler import ignore_outcome
 
 T = TypeVar("T")
@@ -24,6 +26,7 @@ class Queue:
     def __init__(self, device: Any, on_lost: Callable[[AsyncgradError], None]) -> None:
         self.device, self._on_lost = device, on_lost
         self.borrowed = False  # Whether the device is an app's, which may destroy it.
+        self.external: weakref.WeakSet[Buffer] = weakref.WeakSet()  # An app's buffers that tensors show.
         self._loop = asyncio.get_running_loop()
         self._commands: list[Any] = []
         self._encoder: native.Encoder | None = None
@@ -56,6 +59,9 @@ class Queue:
         if commands or even_if_empty:
             if self.borrowed:  # This raises on a destroyed device, where a submit would abort.
                 self.guarded(native.Encoder(self.device).finish)
+            if self.external and any(native.is_destroyed(buffer.handle) for buffer in self.external):
+                self._on_lost(error := DeviceLostError("a buffer was destroyed after from_wgpu(copy=False)"))
+                raise error
             self.guarded(native.submit, self.device, commands)
 
     def guarded(self, call: Callable[..., T], *args: Any) -> T:
