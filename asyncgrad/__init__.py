@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from asyncgrad.creation import arange, eye, full, full_like, ones, ones_like, zeros, zeros_like
     from asyncgrad.device import Device
     from asyncgrad.functional import (
+        cat,
         concatenate,
         layer_norm,
         matmul,
@@ -98,6 +99,7 @@ __all__ = [
     "arange",
     "avg_pool1d",
     "avg_pool2d",
+    "cat",
     "concatenate",
     "conv1d",
     "conv2d",
@@ -159,6 +161,7 @@ _HOMES = {
     "to_wgpu": "interop",
     "wgsl_kernel": "interop",
     "arange": "creation",
+    "cat": "functional",
     "concatenate": "functional",
     "eye": "creation",
     "full": "creation",

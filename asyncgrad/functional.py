@@ -37,6 +37,9 @@ def concatenate(tensors: Iterable[Operand], axis: int = 0) -> Tensor:
     return Tensor.of(views.concat([ops.cast(node, dtype) for node in nodes], axis_in(nodes[0].shape, axis)))
 
 
+cat = concatenate
+
+
 @torch_keywords
 def stack(tensors: Iterable[Operand], axis: int = 0) -> Tensor:
     parts = list(map(Tensor, tensors))
@@ -122,7 +125,7 @@ def scaled_dot_product_attention(
         raise mismatch
 
     def packed(x: Tensor, count: int) -> Tensor:
-        """The batch joins the heads, so a mask that all queries or all heads share is never copied for each."""
+        """The batch joins the heads, so a mask that all queries or heads share is never copied."""
         x = x.broadcast_to(*batch, count, *x.shape[-2:])
         return x.reshape(prod(batch) * count, *x.shape[-2:]).swapaxes(0, 1)
 

@@ -16,7 +16,8 @@ from asyncgrad import Tensor
 FLOATS = [np.dtype(name) for name in ("float32", "float16", ml_dtypes.bfloat16)]
 DTYPES = [*FLOATS, *FLOATS[:1] * 3, *map(np.dtype, ("int32", "uint32", "uint8", "bool"))]
 LENGTHS = [1, 2, 3, 4, 4, 5, 8, 8, 12, 33]
-BINARY = "add sub mul add sub mul floordiv mod lt le gt ge eq ne and_ or_ xor".split()
+BINARY = ["add", "sub", "mul", "floordiv", "mod", "lt", "le", "gt", "ge", "eq", "ne", "and_", "or_", "xor"]
+BINARY += BINARY[:3]
 
 
 class Pair(NamedTuple):
@@ -25,7 +26,7 @@ class Pair(NamedTuple):
 
 
 def cancels(a, b):
-    """Whether a - b may be taken for x - x. WGSL lets a compiler make that 0, even for inf and NaN."""
+    """Whether both are one value with inf or NaN in it. WGSL lets a compiler make x - x zero regardless."""
     return not np.isfinite(a).all() and np.array_equal(*np.broadcast_arrays(a, b), equal_nan=True)
 
 
@@ -108,9 +109,11 @@ class Graph:
             integers = set(kinds) <= set("biu")
             apply = getattr(operator, name)
             return integers and (apply(t, u), apply(a.astype(int), b.astype(int)))
-        if name == "sub" and (kinds == "bb" or cancels(a, b)):
-            return None
-        if name in ("floordiv", "mod") and not b.all():
+        if (
+            cancels(a, b)
+            or (name == "sub" and kinds == "bb")
+            or (name in ("floordiv", "mod") and not b.all())
+        ):
             return None
         return getattr(operator, name)(t, u), getattr(operator, name)(a, b)
 

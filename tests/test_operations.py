@@ -127,7 +127,8 @@ async def test_functions_have_a_small_relative_error(check, case):
     x.var(1), x.std((0, 2), ddof=1), (y + 100).var()
     x.norm(), y.norm(1, 0), y.norm(3, 1) -> (x * x).sum() ** 0.5, abs(y).sum(0), np.linalg.norm(y, 3, 1)
     y.norm(np.inf), xp.normalize(y) -> abs(y).max(), y / np.linalg.norm(y, axis=1, keepdims=True)
-    x.softmax(1), (y * 999).softmax(), edge[:-2].softmax() -> softmax(x, 1), softmax(y * 999), softmax(edge[:-2])
+    x.softmax(1), (y * 999).softmax() -> softmax(x, 1), softmax(y * 999)
+    edge[:-2].softmax(), edge[:1].logsumexp() -> softmax(edge[:-2]), -np.inf
     x.log_softmax(0), x.logsumexp((0, 1)) -> np.log(softmax(x, 0)), np.log(np.exp(x).sum((0, 1)))
     xp.layer_norm(x) -> (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + 1e-5)
     xp.rms_norm(x, 0.5, axis=0) -> x / np.sqrt((x * x).mean(0) + 0.5)
@@ -157,16 +158,18 @@ async def test_orders_are_stable_and_put_nan_last(check, case):
     x[1], x[-1, 2, 3], x[::2, ::-1, 1:9:3], x[..., None, -2:], half[1:, ::-2], pixels[1::2]
     y[ids], x[:, ids], x[ids, :, ids], x[1, :, [0, 4]], x[[0, 2], [1, 3]], y[ids + 1], y[y[:, 0].argmax()]
     x[:, np.eye(4, 5, dtype=bool)], y[[True, False, True, True]]
-    x.take(ids), x.take([3, -1], 1), y[:2].take_along_axis(ids) -> x.take(ids), x[:, [3, -1]], y[[[0], [1]], ids]
-    y.gather(0, ids) -> y[ids, [0, 1]]
+    x.take(ids), x.take([3, -1], 1)
+    y.gather(0, ids), y[:2].take_along_axis(ids) -> y[ids, [0, 1]], y[[[0], [1]], ids]
     x.T.reshape(-1, 6), x.transpose(1, 2, 0), x.swapaxes(0, 1).flatten(), x[:1].squeeze(), x.copy()
     x.permute(2, 0, 1).view(5, -1), x.flatten(1) -> x.transpose(2, 0, 1).reshape(5, -1), x.reshape(3, 20)
     y.unsqueeze(1).expand(-1, 2, -1), x.moveaxis(0, -1) -> y[:, None].repeat(2, 1), np.moveaxis(x, 0, -1)
     y.repeat(2, 0), y.tile(2, 1, 3), y.flip(0) -> y.repeat(2, 0), np.tile(y, (2, 1, 3)), y[::-1]
-    y.roll(7), y.roll(-1, 0), x.tril(), y.triu(1) -> np.roll(y, 7), np.roll(y, -1, 0), np.tril(x), np.triu(y, 1)
+    y.roll(7), y.roll(-1, 0) -> np.roll(y, 7), np.roll(y, -1, 0)
+    x.tril(), y.triu(1) -> np.tril(x), np.triu(y, 1)
     *y.split(2), *y.split([1], 1), *y.chunk(2, 1) -> y[:2], y[2:], y[:, :1], y[:, 1:], y[:, :3], y[:, 3:]
     *ids
     xp.concatenate([x, x[:, :1] * 2], 1), xp.concatenate([pixels, ints]), xp.stack([y, x[0], -y], -1)
+    xp.cat([y, y], dim=1) -> np.tile(y, 2)
     xp.pad(y, 1), xp.pad(mask, [(0, 2), (3, 0)], constant_values=True), xp.pad(y, (1, 2), "edge")
     xp.pad(y, 6, "reflect"), xp.pad(y, 2, "symmetric"), xp.pad(y, 2, "wrap")
     xp.arange(5), xp.arange(9, -4, -3), xp.arange(0, 2, 0.25), xp.eye(2, 3), xp.full((2, 3), 7)

@@ -206,7 +206,7 @@ def _left(product: Node) -> object:
 
 
 def merge_products(level: list[Group], max_buffers: int) -> list[Group]:
-    """Among groups that do not depend on each other, put products of one input, such as QKV, in one kernel."""
+    """Among independent groups, put products of one input, such as QKV, in one kernel."""
     hosts: dict[object, Group] = {}
     kept = []
     for group in level:

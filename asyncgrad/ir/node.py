@@ -56,7 +56,8 @@ class Node:
     """One operation. Its value never changes, but realising it makes it a BUFFER."""
 
     __slots__ = (
-        "__weakref__", "arg", "buffer", "check", "device", "dtype", "layer", "op", "rows", "shape", "size", "srcs",
+        "__weakref__", "arg", "buffer", "check", "device", "dtype", "layer", "op", "rows", "shape", "size",
+        "srcs",
     )  # fmt: skip
 
     def __init__(

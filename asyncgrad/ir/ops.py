@@ -27,9 +27,7 @@ ON_BOOLEANS = {
 # Longer sums are done in two stages: one workgroup would be slow, and some drivers cut long loops short.
 LONGEST_SUM = 32768
 STAGE = 4096
-SMALLEST_BINDING = (
-    128 << 20
-)  # A joined tensor above this is used part by part, since it may not fit a kernel.
+SMALLEST_BINDING = 128 << 20  # A larger joined tensor is used part by part, since it may not fit a kernel.
 
 
 def const(value: float, dtype: DType, shape: Shape = ()) -> Node:
@@ -198,7 +196,7 @@ def row_parts(x: Node) -> Sequence[Node]:
 
 
 def storage(x: Node, widens: bool) -> list[Node]:
-    """What must be in memory for `x` to cost nothing more. Views stay views, and packed weights stay packed."""
+    """What must be in memory for `x` to cost nothing more. Views and packed weights stay as they are."""
     if x.op is Op.VIEW and x.srcs[0].device is not None and x.size >= x.srcs[0].size:
         return storage(x.srcs[0], widens)
     parts = x.srcs if x.op is Op.DEQUANTIZE and not widens else row_parts(x)

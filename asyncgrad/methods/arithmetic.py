@@ -110,7 +110,7 @@ class Arithmetic(Base):
         return self._new(self.node)
 
     def isinf(self) -> Self:
-        return self._widened().abs() == inf
+        return self._widened().abs()._equal(inf)
 
     def isfinite(self) -> Self:
         return ~(self.isinf() | self.isnan())

@@ -57,7 +57,7 @@ class Shapes(Base):
         order = integers(axes) or range(self.ndim)[::-1]
         if len(order) != self.ndim:
             raise ShapeError(
-                f"{order} is not an order of all the axes of shape {self.shape}; to exchange two, use swapaxes"
+                f"{order} is not an order of the axes of shape {self.shape}; to exchange two, use swapaxes"
             )
         return self._new(views.permute(self.node, [self._axis(axis) for axis in order]))
 

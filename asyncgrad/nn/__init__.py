@@ -14,7 +14,7 @@ from asyncgrad.nn.conv import (
     MaxPool1d,
     MaxPool2d,
 )
-from asyncgrad.nn.layers import Embedding, LayerNorm, Linear, RMSNorm
+from asyncgrad.nn.layers import Embedding, GroupNorm, LayerNorm, Linear, RMSNorm, Sequential
 from asyncgrad.nn.module import Module, parameter
 from asyncgrad.nn.paged import KVCache
 
@@ -30,6 +30,7 @@ __all__ = [
     "Conv1d",
     "Conv2d",
     "Embedding",
+    "GroupNorm",
     "KVCache",
     "LayerNorm",
     "Linear",
@@ -37,5 +38,6 @@ __all__ = [
     "MaxPool2d",
     "Module",
     "RMSNorm",
+    "Sequential",
     "parameter",
 ]

@@ -1,9 +1,14 @@
 """The common layers. Each computes in f32, however its weights are stored."""
 
-from asyncgrad.errors import ShapeError
+from collections.abc import Callable, Sequence
+from math import prod
+
+from asyncgrad.errors import InputError, ShapeError
 from asyncgrad.functional import layer_norm, rms_norm
 from asyncgrad.ir import ops
 from asyncgrad.ir.dtypes import F32
+from asyncgrad.ir.node import Shape
+from asyncgrad.methods.base import integers
 from asyncgrad.nn.module import Module, parameter
 from asyncgrad.nn.precision import compressed
 from asyncgrad.tensor import Tensor
@@ -34,9 +39,8 @@ class Embedding(Module):
         self.weight = parameter(num_embeddings, embedding_dim)
 
     def stored(self, parameter: Tensor, values: Tensor, dtype: str | None) -> Tensor:
-        return compressed(
-            values, "int8" if dtype == "int4" else dtype
-        )  # Four bits here cost the most accuracy.
+        # Four bits here would cost the most accuracy.
+        return compressed(values, "int8" if dtype == "int4" else dtype)
 
     def forward(self, ids: Tensor) -> Tensor:
         return Tensor.of(ops.gather(self.weight.node, ids.node)).astype(F32)
@@ -47,20 +51,68 @@ class Embedding(Module):
 
 
 class LayerNorm(Module):
-    def __init__(self, normalized_shape: int, eps: float = 1e-5, bias: bool = True) -> None:
-        self.eps = eps
-        self.weight = parameter(normalized_shape)
-        self.bias = parameter(normalized_shape) if bias else None
+    def __init__(
+        self,
+        normalized_shape: int | Sequence[int],
+        eps: float = 1e-5,
+        elementwise_affine: bool = True,
+        bias: bool = True,
+    ) -> None:
+        self.shape, self.eps = integers([normalized_shape]), eps
+        self.weight = parameter(*self.shape) if elementwise_affine else None
+        self.bias = parameter(*self.shape) if elementwise_affine and bias else None
 
     def forward(self, x: Tensor) -> Tensor:
-        scaled = layer_norm(x.astype(F32), self.eps) * self.weight
-        return scaled if self.bias is None else scaled + self.bias
+        normed = layer_norm(x.astype(F32), self.eps, axis=_last_axes(x, self.shape))
+        return _affine(normed, self.weight, self.bias)
 
 
 class RMSNorm(Module):
-    def __init__(self, normalized_shape: int, eps: float = 2**-23) -> None:
-        self.eps = eps
-        self.weight = parameter(normalized_shape)
+    def __init__(
+        self, normalized_shape: int | Sequence[int], eps: float = 2**-23, elementwise_affine: bool = True
+    ) -> None:
+        self.shape, self.eps = integers([normalized_shape]), eps
+        self.weight = parameter(*self.shape) if elementwise_affine else None
 
     def forward(self, x: Tensor) -> Tensor:
-        return rms_norm(x.astype(F32), self.eps) * self.weight
+        return _affine(rms_norm(x.astype(F32), self.eps, axis=_last_axes(x, self.shape)), self.weight)
+
+
+class GroupNorm(Module):
+    def __init__(self, num_groups: int, num_channels: int, eps: float = 1e-5, affine: bool = True) -> None:
+        if num_groups < 1 or num_channels % num_groups:
+            raise InputError(f"num_groups={num_groups} must divide {num_channels} channels")
+        self.num_groups, self.num_channels, self.eps = num_groups, num_channels, eps
+        self.weight = parameter(num_channels) if affine else None
+        self.bias = parameter(num_channels) if affine else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        if x.shape[1:2] != (self.num_channels,):
+            raise ShapeError(f"shape {x.shape} does not have {self.num_channels} channels on axis 1")
+        groups = x.astype(F32).reshape(len(x), self.num_groups, prod(x.shape[1:]) // self.num_groups)
+        normed = layer_norm(groups, self.eps).reshape(x.shape).moveaxis(1, -1)
+        return _affine(normed, self.weight, self.bias).moveaxis(-1, 1)
+
+
+class Sequential(Module):
+    """Calls layers in turn. A function such as `Tensor.relu` stands for one that has no weights."""
+
+    def __init__(self, *layers: Callable[[Tensor], Tensor]) -> None:
+        self._count = len(layers)
+        super().__init__(**{str(place): layer for place, layer in enumerate(layers)})
+
+    def forward(self, x: Tensor) -> Tensor:
+        for place in range(self._count):
+            x = getattr(self, str(place))(x)
+        return x
+
+
+def _last_axes(x: Tensor, shape: Shape) -> range:
+    if x.shape[-len(shape) :] != shape:
+        raise ShapeError(f"an input of shape {x.shape} does not end in the norm's shape, {shape}")
+    return range(-len(shape), 0)
+
+
+def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None = None) -> Tensor:
+    scaled = x if weight is None else x * weight
+    return scaled if bias is None else scaled + bias

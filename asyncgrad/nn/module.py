@@ -68,7 +68,7 @@ class Module:
         return ()
 
     def load_state_dict(self, weights: Mapping[str, Tensor]) -> None:
-        """Give every parameter its values. A missing, unexpected or misshapen one changes nothing and raises."""
+        """Give every parameter its values. A missing, unexpected or misshapen one raises first."""
         wanted = list(self.weights())
         check_shapes(
             {name: weight.shape for name, weight, _ in wanted},

@@ -47,7 +47,10 @@ EXPRESSIONS = {
 }
 
 _erfc = "".join(f"t * ({coefficient / 2} + " for coefficient in ERFC) + "0.0" + ")" * len(ERFC)
-_integer_power = "var r = {T}(1); var x = a; for (var n = b; n > 0; n /= 2) {{ if (n % 2 == 1) {{ r *= x; }} x *= x; }} return r;"
+_integer_power = (
+    "var r = {T}(1); var x = a;"
+    " for (var n = b; n > 0; n /= 2) {{ if (n % 2 == 1) {{ r *= x; }} x *= x; }} return r;"
+)
 # Scalar functions of a, or of a and b, where WGSL's own are missing or are loose at the edges.
 FUNCTIONS = {
     "f32_isnan": "return (bitcast<u32>(a) & 0x7fffffffu) > 0x7f800000u;",
@@ -60,7 +63,7 @@ FUNCTIONS = {
     " return select(select(1.0, -1.0, a < 0.0) * (1.0 - e) / (1.0 + e), near, s < 0.04);",
     "f32_gelu": f"let x = min(abs(a), 10.0); let t = 1.0 / (1.0 + x * {ERFC_SLOPE * 0.5**0.5});"
     f" return select(a, 0.0, a < 0.0) - x * exp(-0.5 * x * x) * {_erfc};",
-    # The sine of a plus b quarter turns. WGSL's is only accurate within one turn; rotary angles go far beyond.
+    # The sine of a plus b quarter turns. WGSL's is only accurate within one turn; rotary angles go further.
     "f32_wave": "let k = round(a * 0.63661977); let turn = (i32(k) + i32(b)) & 3;"
     " let r = fma(k, 1.7151245e-15, fma(k, 4.371139e-8, fma(k, -1.5707964, a))); let s = r * r;"
     " let odd = r + r * s * (-0.16666667 + s * (8.333333e-3 + s * (-1.984127e-4 + s * 2.7557e-6)));"
@@ -86,7 +89,8 @@ FUNCTIONS = {
     " let m = (y & 0x7fffffu) | 0x800000u; var r = ((x & 0x7fffffu) | 0x800000u) % m;"
     " for (var n = (x >> 23u) - (y >> 23u); n > 0u; n -= min(n, 8u)) {{ r = (r << min(n, 8u)) % m; }}"
     " return f32(r) * 1.1920929e-7 * bitcast<f32>((y & 0x7f800000u) | (bitcast<u32>(a) & 0x80000000u));",
-    "f32_remainder": "let r = f32_fmod(a, b); if (r == 0.0) {{ return bitcast<f32>(bitcast<u32>(b) & 0x80000000u); }}"
+    "f32_remainder": "let r = f32_fmod(a, b);"
+    " if (r == 0.0) {{ return bitcast<f32>(bitcast<u32>(b) & 0x80000000u); }}"
     " return select(r, r + b, (r < 0.0) != (b < 0.0));",
     "f32_floor_divide": "if (b == 0.0) {{ return a / b; }} let r = f32_fmod(a, b);"
     " return round((a - r) / b) - f32(r != 0.0 && (r < 0.0) != (b < 0.0));",
@@ -94,7 +98,8 @@ FUNCTIONS = {
     "i32_remainder": "return select(a - i32_floor_divide(a, b) * b, 0, b == 0);",
     # Rounding to the nearest even value is done by hand, since WGSL lets a conversion round either way.
     "f32_to_bfloat16": "let w = bitcast<u32>(a);"
-    " return bitcast<f32>(select((w + 0x7fffu + ((w >> 16u) & 1u)) & 0xffff0000u, 0x7fc00000u, f32_isnan(a)));",
+    " let nearest = (w + 0x7fffu + ((w >> 16u) & 1u)) & 0xffff0000u;"
+    " return bitcast<f32>(select(nearest, 0x7fc00000u, f32_isnan(a)));",
     "f32_to_float16": "let w = bitcast<u32>(a); if (f32_isnan(a)) {{ return a; }}"
     " if (abs(a) >= 65520.0) {{ return bitcast<f32>((w & 0x80000000u) | 0x7f800000u); }}"
     " if (abs(a) < 6.1035156e-5) {{ return round(a * 16777216.0) * 5.9604645e-8; }}"

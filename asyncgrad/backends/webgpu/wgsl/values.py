@@ -112,7 +112,7 @@ class KernelShader(Shader):
         return arithmetic.narrowed(self, self.let(value), node.dtype, index.width)
 
     def _picked(self, table: Node, indices: Node, index: Index) -> Index:
-        """Where in `table` an element of table[indices] lies. Clamped, since the indices are a user's data."""
+        """Where in `table` an element of table[indices] lies. Clamped, since indices are a user's data."""
         length, inner = table.shape[0], table.size // table.shape[0]
         if (index // inner).stride:
             raise Scattered
