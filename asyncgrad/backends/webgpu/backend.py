@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
@@ -36,6 +37,7 @@ class WebGPUBackend(Backend):
         threads = min(limits["max-compute-invocations-per-workgroup"], limits["max-compute-workgroup-size-x"])
         shared, kind = limits["max-compute-workgroup-storage-size"], device.adapter.info["adapter_type"]
         self.compiler = WebGPUCompiler(device, Target(threads, shared, self.max_buffers, kind))
+        self.encoders = ThreadPoolExecutor(2, "asyncgrad encoder")
         self._last_window: asyncio.Future[None] | None = None
         on_stop(self.stop)
 
@@ -63,6 +65,7 @@ class WebGPUBackend(Backend):
                 self._fence()  # Work that nobody reads may be running too.
         await super().stop()
         self.compiler.close()
+        self.encoders.shutdown(cancel_futures=True)
         await self.queue.drain()
 
     def _fence(self) -> "asyncio.Future[None]":

@@ -3,7 +3,10 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,7 +15,6 @@ from asyncgrad.backends.webgpu import native
 from asyncgrad.backends.webgpu.adapters import TIMESTAMPS
 from asyncgrad.backends.webgpu.compiler import WebGPUProgram
 from asyncgrad.backends.webgpu.wgsl.shader import Launch
-from asyncgrad.errors import DeviceLostError
 from asyncgrad.runtime.allocator import ALIGNMENT
 from asyncgrad.runtime.backend import Call
 from asyncgrad.runtime.buffer import Buffer, round_up, size_class
@@ -21,6 +23,7 @@ from asyncgrad.runtime.profile import Profile
 if TYPE_CHECKING:
     from asyncgrad.backends.webgpu.backend import WebGPUBackend
 
+SPARES = 2
 MAX_TIMED = 2048  # A query set holds 4096 timestamps.
 
 
@@ -47,7 +50,7 @@ class WebGPUGraph:
             self._launches += program.source.launches
         self._sizes: list[int] | None = None
         self._grids: list[native.Grid] = []
-        self._spare: Any = None
+        self._spares: deque[Future[Any]] = deque()
 
     def __call__(self, values: Sequence[int]) -> None:
         backend = self._backend
@@ -56,29 +59,30 @@ class WebGPUGraph:
         sizes = [size_class(value, 1) for value in values]
         if sizes != self._sizes:
             grids = {launch: launch.grid(sizes) for launch in set(self._launches)}
-            self._sizes, self._grids, self._spare = sizes, [grids[launch] for launch in self._launches], None
+            self._sizes, before, self._grids = sizes, self._grids, [grids[each] for each in self._launches]
+            while self._spares and self._grids != before:
+                self._spares.pop().cancel()
         if backend.profile:
             for first in range(0, len(self._calls), MAX_TIMED):
                 self._time(range(first, min(first + MAX_TIMED, len(self._calls))), values, backend.profile)
         elif self._replayed:
-            self._prepare()
-            backend.queue.add(self._spare)
-            self._spare = None
-            asyncio.get_running_loop().call_soon(self._prepare_ahead)
+            commands = self._spares.popleft().result if self._spares else self._encoding()
+            backend.queue.add(backend.queue.guarded(commands))
+            asyncio.get_running_loop().call_soon(self._encode_ahead)
         else:
             backend.queue.encoder.dispatch(self._dispatches, self._grids)
 
-    def _prepare(self) -> None:
-        if self._spare is None:
-            encoder = native.Encoder(self._backend.device)
-            encoder.dispatch(self._dispatches, self._grids)
-            self._spare = self._backend.queue.guarded(encoder.finish)
+    def _encoding(self) -> Callable[[], Any]:
+        return partial(native.encode, self._backend.device, self._dispatches, self._grids)
 
-    def _prepare_ahead(self) -> None:
-        """WebGPU cannot submit commands twice, so record the next replay while the GPU runs this one."""
-        if not self._backend.error:
-            with contextlib.suppress(DeviceLostError):  # Every waiter has been told.
-                self._prepare()
+    def _encode_ahead(self) -> None:
+        """WebGPU cannot submit commands twice, and encoding a small model's takes as long as running them.
+
+        So another thread encodes the next replays while the GPU runs this one.
+        """
+        with contextlib.suppress(RuntimeError):  # The device is closed, or the interpreter is exiting.
+            while len(self._spares) < SPARES:
+                self._spares.append(self._backend.encoders.submit(self._encoding()))
 
     def _time(self, places: range, values: Sequence[int], profile: Profile) -> None:
         backend, device, encoder = self._backend, self._backend.device, self._backend.queue.encoder

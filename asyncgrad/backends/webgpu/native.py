@@ -125,6 +125,12 @@ class Encoder:
             self._pass = None
 
 
+def encode(device: Any, dispatches: Sequence[Dispatch], grids: Sequence[Grid]) -> Any:
+    encoder = Encoder(device)
+    encoder.dispatch(dispatches, grids)
+    return encoder.finish()
+
+
 def submit(device: Any, commands: Sequence[Any]) -> None:
     checked.wgpuQueueSubmit(device.queue._internal, len(commands), commands or NULL)
 
