@@ -38,7 +38,7 @@ async def with_random_plans(monkeypatch, kind, seed):
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(
     ("batch", "rows", "columns", "depth"),
-    [((), 130, 200, 96), ((), 67, 33, 51), ((3,), 5, 12, 40), ((), 2, 1, 11)],
+    [((), 130, 200, 96), ((), 67, 33, 51), ((3,), 5, 12, 40), ((), 2, 1, 19)],
 )
 async def test_any_plan_multiplies_odd_shapes(monkeypatch, kind, batch, rows, columns, depth):
     device = await with_random_plans(monkeypatch, kind, rows)

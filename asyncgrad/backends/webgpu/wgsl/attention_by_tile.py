@@ -38,7 +38,7 @@ class AttentionTile:
             shader.shared("vec4f", size, name)
         entry_point = shader.entry_point(down * ACROSS, operands.queries, self.height, operands.heads)
         with entry_point as (block, self.head, self.thread):
-            self.x, self.y = shader.named(self.thread % ACROSS), shader.named(self.thread // ACROSS)
+            self.x, self.y = shader.grid_place(self.thread, ACROSS)
             # Under a causal mask the last queries have the most keys, so they start first.
             last = f"({shader.live(operands.queries)} - 1u) / {self.height}u"
             top = shader.index(f"{last} - {block.operand}", block.largest + 1) * self.height
@@ -51,7 +51,7 @@ class AttentionTile:
             self.rows = [shader.clamped(row, operands.queries) for row in own]
             self.ranges = [operands.range(row) for row in self.rows]
             total, mixed = self._scan(*self._span())
-            shader.line(f"exchange[thread] = {total};")
+            shader.line(f"exchange[{self.x * down + self.y}] = {total};")
             shader.barrier()
             totals = fold(shader, "add", F32, self._exchanged(), 4)
             for query, step in product(range(4), range(self.width)):
@@ -68,7 +68,7 @@ class AttentionTile:
 
     def _exchanged(self) -> list[str]:
         """What the threads that have the same queries wrote."""
-        return [f"exchange[{self.y * ACROSS + other}]" for other in range(ACROSS)]
+        return [f"exchange[{self.y + other * self.down}]" for other in range(ACROSS)]
 
     def _span(self) -> tuple[str, str]:
         """The first key that any query of the tile sees, and the end of the last."""
@@ -102,7 +102,7 @@ class AttentionTile:
             values = fetch(operands.v, first, ACROSS * self.width)
             shader.barrier()
             scores = self._score(first)
-            shader.line(f"exchange[thread] = {highest(scores)};")
+            shader.line(f"exchange[{self.x * self.down + self.y}] = {highest(scores)};")
             shader.barrier()
             higher = shader.snapshot(highest([best, *self._exchanged()]))
             kept = shader.snapshot(f"exp2({best} - {higher})")

@@ -83,6 +83,16 @@ class Shader:
         terms = [(self.let(text[1:-1]) if text[0] == "(" else text, *rest) for text, *rest in index.terms]
         return Index(tuple(terms), index.constant)  # type: ignore[arg-type]
 
+    def grid_place(self, thread: Index, across: int) -> tuple[Index, Index]:
+        """A thread's x and y, where each row of `across` threads, a multiple of 8, shares some of its reads.
+
+        A warp covers 8 by 4. Shared memory is twice as fast if each thread reads the same vector as the next
+        or the one after, so y takes the lowest bit.
+        """
+        down = (thread.largest + 1) // across
+        x, y = thread // (8 * down) * 8 + thread // 2 % 8, thread // 16 % (down // 2) * 2 + thread % 2
+        return self.named(x), self.named(y)
+
     def shared(self, kind: str, count: int, name: str = "") -> str:
         name = name or self.name("shared")
         self.declarations[name] = f"var<workgroup> {name}: array<{kind}, {count}>;"

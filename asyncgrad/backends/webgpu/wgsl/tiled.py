@@ -58,9 +58,7 @@ def tiled(shader: KernelShader, products: Products, tile: Tile) -> None:
 def _squares(block: Block, tile: Tile) -> tuple[list[Index], list[Index]]:
     """Each thread owns 4 x 4 squares, spread so that neighbouring threads read neighbouring memory."""
     across, down = tile.columns // tile.thread_columns, tile.rows // tile.thread_rows
-    wide = min(across, 8)  # A warp covers 4 by 8 threads, which reads less than a flatter shape would.
-    x = block.shader.named(block.thread // (wide * down) * wide + block.thread % wide)
-    y = block.shader.named(block.thread // wide % down)
+    x, y = block.shader.grid_place(block.thread, across)
     rows = [y * 4 + start for start in range(0, tile.rows, down * 4)]
     return rows, [x * 4 + start for start in range(0, tile.columns, across * 4)]
 

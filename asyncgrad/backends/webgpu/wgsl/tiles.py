@@ -87,19 +87,22 @@ class Split(NamedTuple):
 Plan: TypeAlias = Tile | Split
 
 TILES = [
-    Tile(rows, columns, depth, *each)
-    for each, blocks in {
-        (16, 8): [(128, 128), (256, 64), (128, 64)],
-        (8, 16): [(128, 128), (64, 128)],
-        (8, 12): [(128, 96), (64, 96)],
-        (8, 8): [(128, 128), (128, 64), (64, 128), (64, 64)],
-        (4, 12): [(64, 96), (32, 96)],
-        (8, 4): [(64, 64), (128, 32), (64, 32)],
-        (4, 8): [(64, 64), (32, 128), (32, 64)],
-        (4, 4): [(64, 64), (32, 64), (64, 32), (32, 32), (16, 64)],
-    }.items()
-    for rows, columns in blocks
-    for depth in (8, 16, 32, 64)
+    Tile(128, 128, 16, 8, 8),
+    Tile(128, 96, 16, 8, 12),
+    Tile(128, 64, 16, 8, 8),
+    Tile(64, 128, 16, 8, 8),
+    Tile(64, 96, 16, 8, 12),
+    Tile(64, 96, 32, 4, 12),
+    Tile(64, 96, 16, 4, 12),
+    Tile(64, 64, 16, 8, 8),
+    Tile(64, 64, 16, 8, 4),
+    Tile(64, 64, 32, 8, 4),
+    Tile(64, 64, 16, 4, 8),
+    Tile(64, 64, 32, 4, 8),
+    Tile(32, 128, 32, 4, 8),
+    Tile(32, 64, 16, 4, 8),
+    Tile(32, 64, 32, 4, 4),
+    Tile(32, 32, 32, 4, 4),
 ]
 
 
@@ -116,9 +119,7 @@ def candidates(products: Products, target: Target) -> list[Plan]:
 
 def _tiles(products: Products, target: Target) -> Iterator[Tile]:
     for tile in () if products.has_norm else TILES:
-        loads_evenly = not any(count * tile.depth % (4 * tile.threads) for count in tile[:2])
-        short = tile.thread_rows * tile.thread_columns * tile.depth <= LONGEST_STEP
-        if loads_evenly and short and not tile.thread_columns % (4 * products.sides):
+        if not tile.thread_columns % (4 * products.sides):
             yield tile
             steps = ceil_div(products.depth, tile.depth)
             for parts in PARTS if products.buffers < target.buffers else ():
@@ -130,14 +131,14 @@ def _tiles(products: Products, target: Target) -> Iterator[Tile]:
 
 def _splits(products: Products) -> Iterator[Split]:
     depth, count, packed = products.depth, products.rows.size, _packed(products.branches[0].right(0))
-    heights = [1] if count == 1 else [rows for rows in (2, 4, 8) if rows < 2 * count]
+    blocks = [(1, 1), (1, 2), (1, 4), (1, 8)] if count == 1 else [(2, 4), (4, 4), (4, 8), (8, 4)]
     runs = [run for run in (8, 16) if run <= packed and not depth % run] or [4]
     for run in runs:
         chunks = ceil_div(depth, run)
         exact = [lanes for lanes in range(4, 129) if not chunks % lanes]
         choices = exact if len(exact) > 1 else [1 << bits for bits in range(7) if 1 << bits <= chunks]
-        for lanes, rows, columns, threads in product(choices, heights, (1, 2, 4, 8), (64, 128, 256)):
-            if columns >= products.sides and rows * columns <= 32 and lanes <= threads:
+        for lanes, (rows, columns), threads in product(choices, blocks, (64, 128, 256)):
+            if columns >= products.sides and rows < 2 * count and lanes <= threads:
                 yield Split(lanes, threads // lanes, rows, columns, run)
 
 
