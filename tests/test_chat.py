@@ -33,6 +33,14 @@ def test_conversations_get_the_ids_of_transformers(case):
     assert template_of(case["model"]).encode(case["messages"]) == case["ids"]
 
 
+@pytest.mark.parametrize("case", CASES, ids=[case["model"] for case in CASES])
+def test_earlier_turns_do_not_change_the_ids_of_a_later_one(case):
+    template, messages = template_of(case["model"]), case["messages"]
+    for count in range(1, len(messages) + 1):
+        template.encode(messages[:count])
+    assert template.encode(messages) == case["ids"]
+
+
 def test_a_resaved_model_finds_its_template_in_its_own_file(tmp_path):
     checkpoint = find_checkpoint(resaved("smollm2", without_weights(SMOLLM2).folder, tmp_path))
     template, case = (

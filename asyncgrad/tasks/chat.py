@@ -31,10 +31,10 @@ class ChatTemplate:
         self._source, self._tokenizer, self._name = source or "", tokenizer, name
         added = tokenizer.added_tokens
         self._controls = [token for token, special in added.items() if special or self._is_markup(token)]
-        openers = sorted({ord(token[0]) for token in self._controls})
+        openers = sorted({token[0] for token in self._controls})
         self._hidden = {opener: chr(FIRST_SURROGATE + place) for place, opener in enumerate(openers)}
-        self._revealed = {ord(stand_in): chr(opener) for opener, stand_in in self._hidden.items()}
-        self._revealed[ord(SEAM)] = ""
+        self._revealed = {stand_in: opener for opener, stand_in in self._hidden.items()}
+        self._revealed[SEAM] = ""
 
     @classmethod
     def load(cls, checkpoint: Checkpoint, tokenizer: Tokenizer) -> "ChatTemplate":
@@ -52,14 +52,16 @@ class ChatTemplate:
     def exists(self) -> bool:
         return bool(self._source)
 
-    def encode(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
-        """The ids of the conversation, ending where the assistant's answer begins."""
+    def encode(
+        self, messages: Sequence[Mapping[str, Any]], check: Callable[[str, str], object] = check_text
+    ) -> list[int]:
+        """The ids of the conversation, ending where the assistant's answer begins. `check` sees its text."""
         if not self._source:
             raise InputError(
                 f"{self._name} has no chat template; pass the prompt as a str, or load an instruct model"
             )
         text = self._render(self._hide_messages(messages))
-        check_text(self._reveal(text), "the conversation")
+        check(self._reveal(text), "the conversation")
         text = self._control_pattern.sub(lambda match: self._encoder.aliases[match[0]], text)
         return self._encoder.encode(self._reveal(text))
 
@@ -68,10 +70,10 @@ class ChatTemplate:
         return token.startswith("<|") or (token in self._source and bool(re.match(r"[^\w\s].", token)))
 
     def _hide(self, text: str) -> str:
-        return text.translate(self._hidden)
+        return _replaced(text, self._hidden)
 
     def _reveal(self, text: str) -> str:
-        return text.translate(self._revealed)
+        return _replaced(text, self._revealed)
 
     def _hide_messages(self, messages: object) -> list[dict[str, Any]]:
         if isinstance(messages, str) or not isinstance(messages, Sequence):
@@ -159,6 +161,13 @@ class ChatTemplate:
 
     def _refuse(self, reason: object) -> NoReturn:
         raise InputError(f"{self._name} does not accept these messages: {self._reveal(str(reason))}")
+
+
+def _replaced(text: str, changes: Mapping[str, str]) -> str:
+    """Many times faster than str.translate, which looks up every character."""
+    for old, new in changes.items():
+        text = text.replace(old, new)
+    return text
 
 
 def _checked(message: object, what: str) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import os
 import re
+from array import array
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,6 +16,8 @@ from asyncgrad.checkpoint.vocabulary import TokenizerSettings
 from asyncgrad.errors import AsyncgradError, CheckpointError, InputError, InputTypeError
 
 MAX_TEXT_LENGTH = 4_000_000  # Characters: about a million tokens of English.
+REMEMBERED = 4_000_000  # Characters of recent chats whose tokens are kept.
+UNSETTLED = 256  # Tokens at the end of a part of a text that what follows it could still change.
 
 QWEN_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}"
@@ -86,6 +89,8 @@ class Tokenizer:
     ) -> list[Encoded]:
         """Encode texts or pairs with their special tokens, each cut to at most `max_length` tokens."""
         results = []
+        if max_length is not None and not self._cut_left:
+            texts = [self._before_cut(text, max_length) for text in texts]
         for encoding in self._backend.encode_batch_fast(list(texts)):
             if max_length is None or len(encoding) <= max_length:
                 results.append(Encoded(encoding.ids, encoding.type_ids, False))
@@ -97,6 +102,15 @@ class Tokenizer:
         # Unlike encode(), the batch call releases the GIL.
         ids: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=special_tokens)[0].ids
         return ids
+
+    def head(self, text: str, count: int) -> str:
+        """A start of a long text that has over `count` tokens, found quickly, or else all of it."""
+        size = 8 * (count + UNSETTLED)
+        while 4 * size < len(text):
+            if len(self.encode(text[:size], special_tokens=False)) > count + UNSETTLED:
+                return text[:size]
+            size *= 4
+        return text
 
     def decode(self, ids: Sequence[int], *, special_tokens: bool = False) -> str:
         return str(self._backend.decode(list(ids), skip_special_tokens=not special_tokens))
@@ -124,6 +138,17 @@ class Tokenizer:
             else:
                 self._bytes[token_id] = token.translate(BYTE_OF_CHARACTER).encode("latin-1")
         return self._bytes[token_id]
+
+    def _before_cut(self, text: str | tuple[str, str], max_length: int) -> str | tuple[str, str]:
+        """Megabytes take seconds to tokenise, so leave out most of what will be cut off anyway."""
+        if isinstance(text, str):
+            return self.head(text, max_length)
+        shorter, longer = sorted(text, key=len)
+        if self.head(longer, max_length) == longer:
+            return text
+        # It must still have more tokens than the other, which decides how the two share the room.
+        longer = self.head(longer, max_length + len(self.encode(shorter)))
+        return (shorter, longer) if shorter is text[0] else (longer, shorter)
 
     def _cut(self, encoding: Any, max_length: int) -> Encoded:
         # The library's own truncation is state shared by all threads, and does not say whether it cut.
@@ -163,10 +188,31 @@ class GuardedEncoder:
             and token != tokenizer.named_tokens.get("unk_token")
         }
         self._real_ids |= {self._backend.token_to_id(t["content"]): [real] for real, t in added.items()}
+        # Nothing before such an alias can affect the tokens from it on, so a text may be cut there.
+        fences = [
+            token["content"]
+            for token in added.values()
+            if secret in token["content"]
+            and not (token["lstrip"] or token["single_word"] or token["normalized"])
+        ]
+        self._fence = re.compile(f"(?={'|'.join(fences) or '(?!)'})")
+        self._known: dict[str, array[int]] = {}
+        self._characters = 0
 
     def encode(self, text: str) -> list[int]:
-        ids = self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
-        return [real for token_id in ids for real in self._real_ids.get(token_id, (token_id,))]
+        """Each turn of a chat repeats the ones before it, so the tokens of its pieces are remembered."""
+        if self._characters > REMEMBERED:
+            self._known, self._characters = {}, 0
+        pieces, known, ids = self._fence.split(text), self._known, array("I")
+        new = list({piece for piece in pieces if piece not in known})
+        for piece, found in zip(
+            new, self._backend.encode_batch_fast(new, add_special_tokens=False), strict=True
+        ):
+            known[piece] = array("I", [real for own in found.ids for real in self._real_ids.get(own, (own,))])
+            self._characters += len(piece)
+        for piece in pieces:
+            ids += known[piece]
+        return ids.tolist()
 
 
 def _build(folder: Path, settings: TokenizerSettings, lowercase: bool) -> Any:
