@@ -5,7 +5,7 @@ import json
 import os
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
-from itertools import islice, pairwise
+from itertools import cycle, islice, pairwise
 from math import prod
 from pathlib import Path
 from typing import NamedTuple
@@ -56,8 +56,8 @@ class Stored(NamedTuple):
     def nbytes(self) -> int:
         return prod(self.shape) * self.dtype.itemsize
 
-    def read(self, start: int, count: int) -> Array:
-        array = np.empty(count, self.dtype)
+    def read(self, start: int, count: int, memory: Array) -> Array:
+        array = np.ndarray(count, self.dtype, memory)
         try:
             with self.path.open("rb") as file:
                 file.seek(self.offset + start * array.itemsize)
@@ -157,6 +157,8 @@ async def stream(tensors: list[Stored], device: Device) -> AsyncIterator[tuple[S
         (stored, *chunk) for stored, pieces in parts for piece in pieces for chunk in _chunks(stored, *piece)
     )
     reading: deque[asyncio.Future[Array]] = deque()
+    # Reused, since malloc would keep a freed chunk or two for every thread that ever read one.
+    loop, memories = asyncio.get_running_loop(), cycle([np.empty(CHUNK, U8) for _ in range(READ_AHEAD)])
     for stored, pieces in parts:
         nodes = [
             Node(Op.BUFFER, (), None, shape, as_dtype(stored.dtype), None, device) for _, shape in pieces
@@ -164,7 +166,7 @@ async def stream(tensors: list[Stored], device: Device) -> AsyncIterator[tuple[S
         for node, (first, shape) in zip(nodes, pieces, strict=True):
             for start, _ in _chunks(stored, first, shape):
                 for job in islice(jobs, READ_AHEAD - len(reading)):
-                    reading.append(asyncio.get_running_loop().run_in_executor(None, Stored.read, *job))
+                    reading.append(loop.run_in_executor(None, Stored.read, *job, next(memories)))
                     reading[-1].add_done_callback(ignore_outcome)
                 node.buffer = node.buffer or backend.allocator.allocate(Buffer(backend.nbytes(node), LASTING))
                 await upload(backend, node.buffer, await reading.popleft(), start - first)

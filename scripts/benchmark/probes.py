@@ -29,8 +29,8 @@ async def first_result(task: str, folder: str, device: str, prompt: Any) -> dict
 
 async def heartbeat(task: str, folder: str, device: str, prompt: Any, count: int) -> dict[str, Any]:
     """The longest wait of a 1 ms heartbeat in each phase, and the share of a core used when idle."""
+    load = getattr(asyncgrad, task).load  # as `from asyncgrad import ...` does, before a program's loop runs
     beats, events = [time.perf_counter()], []
-    load = getattr(asyncgrad, task).load
 
     async def beat() -> None:
         while True:
