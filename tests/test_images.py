@@ -100,6 +100,12 @@ async def test_an_array_of_images_at_the_models_size_is_taken_as_it_is(vit):
     assert_close(await vit.logits(ready[::-2]), LOGITS[::-2])
 
 
+async def test_classify_crops_a_stack_of_images_as_it_crops_each_one(tmp_path):
+    resnet = await ImageClassifier.load(media.write_tiny("resnet", tmp_path), device="cpu")
+    image = media.picture(*resnet.size)
+    assert await resnet.classify(image[None]) == [await resnet.classify(image)]
+
+
 @pytest.mark.parametrize("processor", ["ViTImageProcessor", "ConvNextImageProcessor"])
 def test_tiny_grey_and_very_thin_images_become_224_by_224_rgb(processor, tmp_path):
     changes = {"preprocessor_config.json": {"image_processor_type": processor, "size": 224}}

@@ -62,6 +62,8 @@ class ImageClassifier(Task):
         An image is a path, bytes, a binary file, a PIL image, or an array of (height, width, channels).
         """
         check_top_k(top_k)
+        if isinstance(images, np.ndarray) and _is_many(images):
+            images = list(images)  # Else `logits` might take them as cropped already.
         logits = await self.logits(images)
         rows = np.atleast_2d(logits)
         if rows.size <= QUICK_LOGITS:
