@@ -61,6 +61,7 @@ def convolve(
     dilation: Sizes,
     groups: int,
 ) -> Tensor:
+    x, weight, bias = Tensor(x), Tensor(weight), None if bias is None else Tensor(bias)
     if x.ndim == rank + 1:
         return convolve(rank, x[None], weight, bias, stride, padding, dilation, groups)[0]
     fits = x.ndim == weight.ndim == rank + 2 and weight.size and groups >= 1

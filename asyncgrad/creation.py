@@ -37,15 +37,16 @@ def ones(*shape: int | Sequence[int], dtype: DTypeLike = F32, device: DeviceLike
     return full(integers(shape), 1.0, dtype=dtype, device=device)
 
 
-def full_like(x: Tensor, fill_value: Operand, *, dtype: DTypeLike | None = None) -> Tensor:
+def full_like(x: Operand, fill_value: Operand, *, dtype: DTypeLike | None = None) -> Tensor:
+    x = Tensor(x)
     return full(x.shape, fill_value, dtype=x.dtype if dtype is None else dtype, device=x.node.device)
 
 
-def zeros_like(x: Tensor, *, dtype: DTypeLike | None = None) -> Tensor:
+def zeros_like(x: Operand, *, dtype: DTypeLike | None = None) -> Tensor:
     return full_like(x, 0, dtype=dtype)
 
 
-def ones_like(x: Tensor, *, dtype: DTypeLike | None = None) -> Tensor:
+def ones_like(x: Operand, *, dtype: DTypeLike | None = None) -> Tensor:
     return full_like(x, 1, dtype=dtype)
 
 

@@ -50,18 +50,20 @@ def stack(tensors: Iterable[Operand], axis: int = 0) -> Tensor:
 
 
 @torch_keywords
-def sort(x: Tensor, axis: int = -1, *, descending: bool = False) -> Tensor:
+def sort(x: Operand, axis: int = -1, *, descending: bool = False) -> Tensor:
+    x = Tensor(x)
     return x.topk(x.shape[axis_in(x.shape, axis)], axis, descending).values
 
 
 def pad(
-    x: Tensor,
+    x: Operand,
     pad_width: int | Sequence[int] | Sequence[Sequence[int]],
     mode: str = "constant",
     *,
     constant_values: float = 0,
 ) -> Tensor:
     """As in NumPy, `pad_width` is a (before, after) for each axis from the first, or one for all of them."""
+    x = Tensor(x)
     try:
         pairs = np.broadcast_to(np.asarray(pad_width).astype(int, casting="same_kind"), (x.ndim, 2))
     except (TypeError, ValueError):
@@ -80,27 +82,27 @@ def pad(
     return x
 
 
-def layer_norm(x: Tensor, eps: float = 1e-5, *, axis: Axes = -1) -> Tensor:
-    wide = x._widened()
+def layer_norm(x: Operand, eps: float = 1e-5, *, axis: Axes = -1) -> Tensor:
+    wide = (x := Tensor(x))._widened()
     return x._rounded(rms_norm(wide - wide.mean(axis, keepdims=True), eps, axis=axis))
 
 
-def rms_norm(x: Tensor, eps: float = 1e-6, *, axis: Axes = -1) -> Tensor:
-    wide = x._widened()
+def rms_norm(x: Operand, eps: float = 1e-6, *, axis: Axes = -1) -> Tensor:
+    wide = (x := Tensor(x))._widened()
     return x._rounded(wide * ((wide * wide).mean(axis, keepdims=True) + eps).rsqrt())
 
 
 @torch_keywords
-def normalize(x: Tensor, p: float = 2, axis: int = -1, eps: float = 1e-12) -> Tensor:
+def normalize(x: Operand, p: float = 2, axis: int = -1, eps: float = 1e-12) -> Tensor:
     """Scale each vector along an axis to a norm of 1."""
-    wide = x._widened()
+    wide = (x := Tensor(x))._widened()
     return x._rounded(wide / wide.norm(p, axis, keepdims=True).maximum(eps))
 
 
 def scaled_dot_product_attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
+    query: Operand,
+    key: Operand,
+    value: Operand,
     attn_mask: "Operand | None" = None,
     *,
     is_causal: bool = False,
@@ -112,6 +114,7 @@ def scaled_dot_product_attention(
     A boolean mask is true where a query may see a key; a float one is added to the scores. A query that sees
     no key gives zeros. The scores are never stored.
     """
+    query, key, value = Tensor(query), Tensor(key), Tensor(value)
     mismatch = ShapeError(f"cannot attend from {query.shape} to keys {key.shape} and values {value.shape}")
     if min(query.ndim, key.ndim, value.ndim) < 2:
         raise mismatch

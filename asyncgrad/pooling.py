@@ -33,7 +33,7 @@ def max_pool(
     ceil_mode: bool = False,
 ) -> Tensor:
     """The largest value in each window. The stride defaults to the window's size."""
-    if _lacks_batch(x, rank):
+    if _lacks_batch(x := Tensor(x), rank):
         return max_pool(rank, x[None], kernel_size, stride, padding, dilation, ceil_mode)[0]
     dilation = per_axis("dilation", dilation, rank)
     size, stride, widths = _geometry(x, kernel_size, stride, padding, dilation, ceil_mode)
@@ -51,7 +51,7 @@ def avg_pool(
     count_include_pad: bool = True,
 ) -> Tensor:
     """The mean of each window. The stride defaults to the window's size."""
-    if _lacks_batch(x, rank):
+    if _lacks_batch(x := Tensor(x), rank):
         return avg_pool(rank, x[None], kernel_size, stride, padding, ceil_mode, count_include_pad)[0]
     dilation = (1,) * rank
     size, stride, widths = _geometry(x, kernel_size, stride, padding, dilation, ceil_mode)
@@ -71,7 +71,7 @@ def adaptive_pool(
     pool: Callable[..., Tensor], rank: int, x: Tensor, output_size: int | Sequence[int | None]
 ) -> Tensor:
     """Pool with whatever windows give `output_size`. A size of None keeps that axis as it is."""
-    if _lacks_batch(x, rank):
+    if _lacks_batch(x := Tensor(x), rank):
         return adaptive_pool(pool, rank, x[None], output_size)[0]
     lengths = x.shape[2:]
     if isinstance(output_size, list | tuple) and len(output_size) == rank:

@@ -87,6 +87,7 @@ def check(device, tensors, arrays):
     pixels + 200, pixels * pixels, -pixels, ~pixels, pixels < 256, pixels > -1
     ints << ints[3:, None], ints >> ints[3:, None], words >> 1, words & 6, ints | 6, ints ^ 6
     ints[1:5] ** 3, 2 ** ints[3:5], ints[1:5].square() -> ints[1:5] ** 3, 2 ** ints[3:5], ints[1:5] ** 2
+    ints[[1, 2, 4]] ** ints[1:3, None], 1 ** ints[:3] -> [[0, -1, 0], [0, -1, 0]], [1, 1, 1]
     ints < words[:, None], ints == words[:, None], pixels + ints
     mask & mask[0], mask ^ mask[0], ~mask, mask + mask[0], mask * 2
     xp.where(mask, x, 0), xp.where(mask, 1, -1), xp.where(edge, edge, 2.5)
@@ -167,7 +168,10 @@ async def test_orders_are_stable_and_put_nan_last(check, case):
     y.roll(7), y.roll(-1, 0) -> np.roll(y, 7), np.roll(y, -1, 0)
     x.tril(), y.triu(1) -> np.tril(x), np.triu(y, 1)
     *y.split(2), *y.split([1], 1), *y.chunk(2, 1) -> y[:2], y[2:], y[:, :1], y[:, 1:], y[:, :3], y[:, 3:]
-    *ids
+    *ids, *y.split(np.array([1, 3])) -> *ids, y[:1], y[1:3], y[3:]
+    xp.max_pool1d(mask, 2, padding=1) -> np.pad(mask, [(0, 0), (1, 0)]).reshape(4, 3, 2).any(2)
+    xp.pad(np.eye(2), 1), xp.sort(np.eye(2)), xp.zeros_like(np.eye(2))
+    xp.conv1d([[1, 2, 3]], [[[1.0, 2]]]), xp.avg_pool1d([[1, 2]], 2) -> [[5.0, 8]], [[1.5]]
     xp.concatenate([x, x[:, :1] * 2], 1), xp.concatenate([pixels, ints]), xp.stack([y, x[0], -y], -1)
     xp.cat([y, y], dim=1) -> np.tile(y, 2)
     xp.pad(y, 1), xp.pad(mask, [(0, 2), (3, 0)], constant_values=True), xp.pad(y, (1, 2), "edge")

@@ -58,6 +58,8 @@ def identity(name: str, dtype: DType) -> float:
     """The value that leaves a reduction unchanged."""
     if name in ("add", "multiply"):
         return int(name == "multiply")
+    if dtype == BOOL:
+        return name == "minimum"
     lowest, highest = (-inf, inf) if dtype in FLOATS else (np.iinfo(dtype).min, np.iinfo(dtype).max)
     return lowest if name == "maximum" else highest
 
@@ -116,6 +118,13 @@ def elementwise(name: str, *srcs: Node) -> Node:
         if name not in BITWISE or name.endswith("shift"):
             dtype = I32
     result = _map(name, [_operand(src, dtype) for src in srcs], BOOL if name in COMPARISONS else dtype)
+    if name == "power" and dtype == I32 and srcs[1].dtype == I32:
+        # Backends ignore a negative exponent. As in PyTorch, the result is truncated: 0, but for 1 and -1.
+        base, exponent = cast(srcs[0], I32), srcs[1]
+        unit = elementwise("equal", elementwise("absolute", base), const(1, I32))
+        odd = elementwise("bitwise_and", exponent, const(1, I32))
+        inverse = where(unit, where(odd, base, const(1, I32)), const(0, I32))
+        return where(elementwise("less", exponent, const(0, I32)), inverse, result)
     if name in COMPARISONS and len(srcs) == 2 and dtype == I32 and any(src.dtype == U32 for src in srcs):
         # An unsigned value of 2**31 or more turned negative above, yet exceeds every signed one.
         second = srcs[1].dtype == U32

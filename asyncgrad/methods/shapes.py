@@ -1,6 +1,6 @@
 """Methods that rearrange or pick elements."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate, pairwise
 from math import prod
 from typing import Any, Self
@@ -127,7 +127,7 @@ class Shapes(Base):
     def split(self, sections: int | Sequence[int], axis: int = 0) -> list[Self]:
         """That many equal parts, or the parts between those positions. PyTorch's `split` takes sizes."""
         length = self.shape[axis := self._axis(axis)]
-        if not isinstance(sections, Sequence):
+        if not isinstance(sections, Iterable):
             if (count := integer(sections)) < 1 or length % count:
                 raise ShapeError(f"axis {axis} of shape {self.shape} does not split into {count} equal parts")
             sections = list(accumulate([length // count] * (count - 1)))
