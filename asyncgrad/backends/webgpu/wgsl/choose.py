@@ -5,13 +5,14 @@ from importlib.resources import files
 from asyncgrad.backends.webgpu.wgsl import memory
 from asyncgrad.backends.webgpu.wgsl.attention_by_query import attention_by_query
 from asyncgrad.backends.webgpu.wgsl.attention_by_tile import AttentionTile
+from asyncgrad.backends.webgpu.wgsl.costs import cost
 from asyncgrad.backends.webgpu.wgsl.direct import direct
 from asyncgrad.backends.webgpu.wgsl.index import Index, vector
 from asyncgrad.backends.webgpu.wgsl.products import Products
 from asyncgrad.backends.webgpu.wgsl.rows import elementwise, rows
 from asyncgrad.backends.webgpu.wgsl.shader import Extent, Launch, Source, ceil_div
 from asyncgrad.backends.webgpu.wgsl.tiled import tiled
-from asyncgrad.backends.webgpu.wgsl.tiles import Plan, Target, Tile, candidates
+from asyncgrad.backends.webgpu.wgsl.tiles import Plan, Split, Target, Tile, candidates
 from asyncgrad.backends.webgpu.wgsl.values import KernelShader
 from asyncgrad.ir import ops, views
 from asyncgrad.ir.dtypes import I32
@@ -54,7 +55,12 @@ def get_kernel(kernel: Kernel, target: Target, plan: Plan | None = None) -> Sour
 
 
 def plans(kernel: Kernel, target: Target) -> list[Plan]:
-    return candidates(Products(kernel), target)
+    """Every plan that can run a kernel, the most promising first."""
+    products = Products(kernel)
+    ranked = sorted(candidates(products, target), key=lambda plan: cost(plan, products, target))
+    if target.kind == "CPU":  # A processor gains nothing from shared memory, or from splitting a sum.
+        ranked.insert(0, Split(1, 64, min(products.rows.size, 8), 4, 4))
+    return ranked
 
 
 def _attention(shader: KernelShader, target: Target) -> None:

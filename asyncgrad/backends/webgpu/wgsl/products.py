@@ -65,11 +65,18 @@ class Products:
         self.depth = self.left.shape[-1]
         self.sides = max(branch.sides for branch in self.branches)
         self.buffers = len(kernel.results) + len(kernel.find(Op.PARAM))
+        weights = views.layout(product.srcs[1])[0]
+        bits = weights.arg if weights.op is Op.DEQUANTIZE else 8 * weights.dtype.itemsize
+        self.packing: int = 128 // bits  # The weights in one 16-byte load.
         self.has_norm = bool(kernel.find(Op.REDUCE))
 
     def blocks(self, columns: int) -> list[int]:
         """For each branch, how many blocks of that many dot products one of its rows takes."""
         return [ceil_div(branch.columns * branch.sides, columns) for branch in self.branches]
+
+    def count(self, live_rows: int, rows: int, columns: int) -> int:
+        """How many blocks of `rows` by `columns` dot products there are."""
+        return self.batch.size * ceil_div(live_rows, rows) * sum(self.blocks(columns))
 
     @contextmanager
     def entry_point(

@@ -1,4 +1,4 @@
-"""The sizes that matmul skeletons can be built with, and which of them suit a shape and an adapter."""
+"""The sizes that matmul skeletons can be built with, and which of them fit a shape and an adapter."""
 
 from collections.abc import Iterator
 from itertools import product
@@ -6,8 +6,6 @@ from typing import NamedTuple, TypeAlias
 
 from asyncgrad.backends.webgpu.wgsl.products import Products
 from asyncgrad.backends.webgpu.wgsl.shader import ceil_div
-from asyncgrad.ir import views
-from asyncgrad.ir.node import Node, Op
 
 SKELETON_VERSION = 1  # Raise it when a change to the skeletons outdates what users have tuned.
 NORM_BYTES = 4096  # Shared memory for the reductions of a folded norm.
@@ -50,8 +48,7 @@ class Tile(NamedTuple):
         return count + max(128 // self.depth, 4)
 
     def blocks(self, products: Products) -> int:
-        down = products.batch.size * ceil_div(products.rows.size, self.rows)
-        return down * sum(products.blocks(self.columns))
+        return products.count(products.rows.size, self.rows, self.columns)
 
     def scratch_bytes(self, products: Products) -> int:
         return 4 * self.blocks(products) * self.parts * self.rows * self.columns
@@ -87,7 +84,6 @@ class Split(NamedTuple):
 Plan: TypeAlias = Tile | Split
 
 TILES = [
-    Tile(128, 128, 16, 8, 8),
     Tile(128, 96, 16, 8, 12),
     Tile(128, 64, 16, 8, 8),
     Tile(64, 128, 16, 8, 8),
@@ -107,14 +103,10 @@ TILES = [
 
 
 def candidates(products: Products, target: Target) -> list[Plan]:
-    """Every plan that can run a kernel, the most promising first."""
+    """Every plan that can run a kernel."""
     room = target.shared - NORM_BYTES * products.has_norm
     plans: list[Plan] = [*_splits(products), *_tiles(products, target)]
-    plans = [plan for plan in plans if plan.threads <= target.threads and plan.shared_floats * 4 <= room]
-    plans.sort(key=lambda plan: _cost(plan, products, target))
-    if target.kind == "CPU":  # A processor gains nothing from shared memory, or from splitting a sum.
-        plans.insert(0, Split(1, 64, min(products.rows.size, 8), 4, 4))
-    return plans
+    return [plan for plan in plans if plan.threads <= target.threads and plan.shared_floats * 4 <= room]
 
 
 def _tiles(products: Products, target: Target) -> Iterator[Tile]:
@@ -130,9 +122,9 @@ def _tiles(products: Products, target: Target) -> Iterator[Tile]:
 
 
 def _splits(products: Products) -> Iterator[Split]:
-    depth, count, packed = products.depth, products.rows.size, _packed(products.branches[0].right(0))
+    depth, count = products.depth, products.rows.size
     blocks = [(1, 1), (1, 2), (1, 4), (1, 8)] if count == 1 else [(2, 4), (4, 4), (4, 8), (8, 4)]
-    runs = [run for run in (8, 16) if run <= packed and not depth % run] or [4]
+    runs = [run for run in (8, 16) if run <= products.packing and not depth % run] or [4]
     for run in runs:
         chunks = ceil_div(depth, run)
         exact = [lanes for lanes in range(4, 129) if not chunks % lanes]
@@ -140,26 +132,3 @@ def _splits(products: Products) -> Iterator[Split]:
         for lanes, (rows, columns), threads in product(choices, blocks, (64, 128, 256)):
             if columns >= products.sides and rows < 2 * count and lanes <= threads:
                 yield Split(lanes, threads // lanes, rows, columns, run)
-
-
-def _packed(operand: Node) -> int:
-    """The values in 16 bytes of a weight."""
-    base = views.layout(operand)[0]
-    return int(128 // base.arg) if base.op is Op.DEQUANTIZE else 16 // base.dtype.itemsize
-
-
-def _cost(plan: Plan, products: Products, target: Target) -> float:
-    m, depth = products.rows.size, products.depth
-    if isinstance(plan, Tile):
-        groups, depth = plan.blocks(products) * plan.parts, depth // plan.parts
-        waste = 4 / plan.thread_rows + 4 / plan.thread_columns + 16 / plan.rows + 16 / plan.columns
-        work = plan.rows * plan.columns * depth / 128 * (1 + waste / 2 + 2 / plan.depth)
-        latency = depth * (plan.thread_rows * plan.thread_columns * 2 + 500 / plan.depth)
-        return max(ceil_div(groups, target.cores) * work, latency) + 6000 * (plan.parts > 1)
-    across = sum(products.blocks(plan.columns * plan.teams))
-    groups = products.batch.size * ceil_div(m, plan.rows) * across
-    each = ceil_div(depth, plan.lanes * plan.run) * plan.run
-    results = plan.rows * plan.columns
-    instructions = each * (results + 4 * plan.rows + 16 * plan.columns / plan.run) + 12 * results + 60
-    latency = instructions * 4 + plan.lanes * 8 + 100 * each / plan.run
-    return ceil_div(groups, target.cores) * ceil_div(plan.threads, 32) / 4 * instructions * 1.5 + latency
