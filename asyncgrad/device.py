@@ -7,7 +7,8 @@ import os
 import re
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from typing import Any, ClassVar, Self, TypeAlias, TypeVar
+from numbers import Integral
+from typing import Any, ClassVar, NoReturn, Self, TypeAlias, TypeVar
 
 from asyncgrad.errors import ClosedError, DeviceError, InputError, InputTypeError, UsageError
 from asyncgrad.ir.dtypes import Array
@@ -35,12 +36,21 @@ class Device:
     _shared: ClassVar[dict[str, "Device"]] = {}
     _shared_lock: ClassVar[threading.Lock] = threading.Lock()
 
-    def __init__(self, name: str, **options: Any) -> None:
+    def __init__(
+        self,
+        name: str,
+        *,
+        memory_limit: int | None = None,
+        limits: Mapping[str, int] | None = None,
+        borrowed: Any = None,
+    ) -> None:
         """Use `Device.open`, or pass a name wherever a device is asked for."""
-        self.name = name
+        if not isinstance(limits, Mapping | None):
+            raise InputTypeError(f"limits must map the names of WebGPU limits to numbers, not {limits!r:.60}")
+        self.name = name if borrowed else _checked_name(name)
+        self._options = check_positive("memory_limit", memory_limit), limits, borrowed
         self.host_shortcut = True  # Whether tiny expressions of host data are computed on the host.
-        self.worker = Worker(f"asyncgrad {name}")
-        self._options = options
+        self.worker = Worker(f"asyncgrad {self.name}")
         self._opening: asyncio.Task[Backend] | None = None
         self._backend: Backend | None = None
         self._closed = False
@@ -53,7 +63,7 @@ class Device:
 
         `limits` asks WebGPU for those limits instead of the adapter's best, and for no optional feature.
         """
-        device = cls(_checked_name(name), memory_limit=_checked_limit(memory_limit), limits=limits)
+        device = cls(name, memory_limit=memory_limit, limits=limits)
         await device.synchronize()
         return device
 
@@ -63,7 +73,7 @@ class Device:
         from asyncgrad.backends.webgpu.interop import check_device
 
         check_device(wgpu_device)
-        device = cls("wgpu", memory_limit=_checked_limit(memory_limit), borrowed=wgpu_device)
+        device = cls("wgpu", memory_limit=memory_limit, borrowed=wgpu_device)
         await device.synchronize()
         return device
 
@@ -193,6 +203,12 @@ class Device:
     def __repr__(self) -> str:
         return f"<Device {self.name}{f': {self._backend.info.name}' if self._backend else ''}>"
 
+    def __reduce__(self) -> NoReturn:
+        raise InputTypeError(
+            "a device, and the models and tensors on it, cannot be pickled or copied; "
+            "load models in the process that uses them, and send `await tensor.numpy()`"
+        )
+
     def _open(self) -> "asyncio.Task[Backend]":
         if self._opening is None or (self._opening.done() and not self._backend):
             self._opening = asyncio.create_task(self._connect())
@@ -200,7 +216,7 @@ class Device:
         return self._opening
 
     async def _connect(self) -> Backend:
-        self._backend = await _open_backend(self.name, **self._options)
+        self._backend = await _open_backend(self.name, *self._options)
         return self._backend
 
 
@@ -212,7 +228,7 @@ if hasattr(os, "register_at_fork"):  # A child lacks the threads of its parent's
 
 def _checked_name(name: object) -> str:
     if not isinstance(name, str):
-        raise InputTypeError(f"a device is a name or a Device, not {type(name).__name__}")
+        raise InputTypeError(f"name a device with a str such as 'gpu' or 'cpu', not {type(name).__name__}")
     origin = ""
     if name == "auto" and (override := os.environ.get("ASYNCGRAD_DEVICE")):
         name, origin = override, " (from ASYNCGRAD_DEVICE)"
@@ -223,14 +239,14 @@ def _checked_name(name: object) -> str:
     return name.removesuffix(":0")
 
 
-def _checked_limit(memory_limit: int | None) -> int | None:
-    if memory_limit is not None and (type(memory_limit) is not int or memory_limit < 1):
-        raise InputError(f"memory_limit must be a positive number of bytes, not {memory_limit!r}")
-    return memory_limit
+def check_positive(name: str, value: Any) -> int | None:
+    if value is not None and (not isinstance(value, Integral) or value is True or int(value) < 1):
+        raise InputError(f"{name} must be a positive integer or None, not {value!r:.60}")
+    return None if value is None else int(value)
 
 
 async def _open_backend(
-    name: str, memory_limit: int | None = None, limits: Mapping[str, int] | None = None, borrowed: Any = None
+    name: str, memory_limit: int | None, limits: Mapping[str, int] | None, borrowed: Any
 ) -> Backend:
     kind, _, number = name.partition(":")
     if kind != "cpu":

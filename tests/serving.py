@@ -143,6 +143,14 @@ async def until(condition):
             await anyio.sleep(0.002)
 
 
+async def at_rest(device):
+    """The memory in use, once the work of earlier callers has let go of its own."""
+    gc.collect()
+    for _ in range(2):  # What the first one's end releases is released on a later turn of the device's loop.
+        await device.synchronize()
+    return device.memory().in_use
+
+
 async def returns_to(device, in_use):
     """Work that was already under way may hold memory a little longer than its caller waits."""
     with contextlib.suppress(TimeoutError):
@@ -165,6 +173,30 @@ def held(device):
         yield
     finally:
         gate.set()
+
+
+async def piled_up(device, calls):
+    """Like `together`, but the device sees none of the calls until all have been made."""
+    with held(device):
+        tasks = [asyncio.ensure_future(call) for call in calls]
+        await asyncio.sleep(0)
+    return await together(*tasks)
+
+
+def watch_tokenizer(monkeypatch, model):
+    """A list that gains the length of each text that a model tokenises."""
+    lengths, real = [], model._tokenizer._backend
+
+    class Watched:
+        def __getattr__(self, name):
+            return getattr(real, name)
+
+        def encode_batch_fast(self, texts, **options):
+            lengths.extend(map(len, texts))
+            return real.encode_batch_fast(texts, **options)
+
+    monkeypatch.setattr(model._tokenizer, "_backend", Watched())
+    return lengths
 
 
 @contextlib.contextmanager
@@ -192,5 +224,6 @@ def watch_steps(monkeypatch, delay=0):
 
 async def leave_only(device, nbytes):
     """Lower a device's limit to what it uses now, plus `nbytes` for KV memory and the room kept for reads."""
+    in_use = await at_rest(device)
     await device.free_cache()
-    device.backend.allocator.limit = device.memory().in_use + HEADROOM + nbytes
+    device.backend.allocator.limit = in_use + HEADROOM + nbytes

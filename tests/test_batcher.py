@@ -1,14 +1,25 @@
 """Concurrent calls share steps, and never each other's results or errors."""
 
 import asyncio
+import itertools
 import time
 
 import numpy as np
 import pytest
-from serving import MAX_LENGTH, VOCAB, WIDTH, held, returns_to, text, together, until
+from serving import (
+    MAX_LENGTH,
+    VOCAB,
+    WIDTH,
+    at_rest,
+    piled_up,
+    returns_to,
+    text,
+    together,
+    until,
+    watch_tokenizer,
+)
 
-from asyncgrad import InputError, OverloadedError
-from asyncgrad.tasks import batcher
+from asyncgrad import Embedder, InputError, OverloadedError
 from asyncgrad.tasks.encoding import TextJob
 
 pytestmark = pytest.mark.filterwarnings("ignore:text beyond")
@@ -33,13 +44,6 @@ def steps(monkeypatch):
     return sizes
 
 
-async def piled_up(device, calls):
-    with held(device):
-        tasks = [asyncio.ensure_future(call) for call in calls]
-        await asyncio.sleep(0)
-    return await together(*tasks)
-
-
 async def test_concurrent_calls_share_steps_and_equal_serial_ones(embedder, steps):
     texts = [text(seed, 3 * MAX_LENGTH if seed % 7 == 0 else seed % 12) for seed in range(200)]
     crowd = await piled_up(embedder.device, map(embedder.embed, texts))
@@ -62,7 +66,7 @@ async def test_empty_inputs_give_finite_vectors(embedder):
 
 
 async def test_a_huge_call_starves_nobody_and_stops_when_cancelled(embedder, steps):
-    start = embedder.device.memory().in_use
+    start = await at_rest(embedder.device)
     huge = asyncio.create_task(embedder.embed([text(0, 40)] * 1_000_000))
     await until(lambda: steps)
     await embedder.embed("small")
@@ -75,6 +79,13 @@ async def test_a_huge_call_starves_nobody_and_stops_when_cancelled(embedder, ste
         await embedder.embed("small")
     assert steps[launched:] == [1] * 5
     await returns_to(embedder.device, start)
+
+
+async def test_little_of_a_huge_text_is_tokenised(embedder, monkeypatch):
+    start, lengths = text(0, 2 * MAX_LENGTH), watch_tokenizer(monkeypatch, embedder)
+    vector = await embedder.embed(start + " maps" * 700_000)
+    assert sum(lengths) < 10_000
+    np.testing.assert_allclose(vector, await embedder.embed(start), atol=1e-5)
 
 
 class OddIds:
@@ -94,6 +105,9 @@ async def test_a_bad_item_fails_only_its_caller_and_gives_its_index(embedder):
         embedder.embed(["a", "\ud800"]),
         embedder.embed(["a " * 500], truncate=False),
         embedder.embed_tokens([[1], [1], [1], [VOCAB]]),
+        embedder.embed_tokens([[1], itertools.repeat(1)]),
+        embedder.embed_tokens([[1], {1, 2}]),
+        embedder.embed_tokens(np.ones((1, MAX_LENGTH + 1), int)),
         embedder.embed_tokens([OddIds()]),
         embedder.embed_tokens([(1 // 0 for _ in "a")]),
     ]
@@ -102,22 +116,22 @@ async def test_a_bad_item_fails_only_its_caller_and_gives_its_index(embedder):
     )
     np.testing.assert_allclose(outcomes[::2], [expected] * len(bad), atol=1e-5)
     errors = outcomes[1::2]
-    for error, index in zip(errors, (2, 1, 0, 3), strict=False):
+    for error, index in zip(errors, (2, 1, 0, 3, 1, 1, 0), strict=False):
         assert isinstance(error, InputError)
         assert f"item {index}:" in str(error)
-    assert all(isinstance(error, ZeroDivisionError) for error in errors[4:])
+    assert all(isinstance(error, ZeroDivisionError) for error in errors[7:])
 
 
-async def test_a_full_queue_refuses_more_and_recovers(embedder, monkeypatch):
-    monkeypatch.setattr(batcher, "MAX_WAITING", 3)
-    outcomes = await piled_up(embedder.device, [embedder.embed("a") for _ in range(5)])
-    assert [isinstance(each, OverloadedError) for each in outcomes] == [False] * 3 + [True] * 2
-    np.testing.assert_allclose(await embedder.embed("a"), outcomes[0], atol=1e-5)
+async def test_a_full_queue_refuses_more_and_recovers(serving_device, tiny_bert):
+    async with await Embedder.load(tiny_bert, device=serving_device, max_waiting=3) as embedder:
+        outcomes = await piled_up(embedder.device, [embedder.embed("a") for _ in range(5)])
+        assert [isinstance(each, OverloadedError) for each in outcomes] == [False] * 3 + [True] * 2
+        np.testing.assert_allclose(await embedder.embed("a"), outcomes[0], atol=1e-5)
 
 
 async def test_steps_shrink_when_there_is_little_room_to_read_them(embedder):
     device, expected = embedder.device, await embedder.embed("a")
+    device.backend.allocator.limit = await at_rest(device) + 1024
     await device.free_cache()
-    device.backend.allocator.limit = device.memory().in_use + 1024
     for rows in await together(*[embedder.embed(["a"] * 100) for _ in range(3)]):
         np.testing.assert_allclose(rows, [expected] * 100, atol=1e-5)

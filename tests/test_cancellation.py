@@ -12,7 +12,18 @@ import anyio
 import numpy as np
 import pytest
 from conftest import open_device
-from serving import assert_greedy, held, no_cycle_collector, prompt, returns_to, text, together, until
+from serving import (
+    PATIENCE,
+    assert_greedy,
+    at_rest,
+    held,
+    no_cycle_collector,
+    prompt,
+    returns_to,
+    text,
+    together,
+    until,
+)
 
 from asyncgrad import ClosedError, Embedder, Generator, Tensor
 from asyncgrad.backends.cpu.program import CPUProgram
@@ -64,7 +75,7 @@ def kind(request):
 
 
 async def at_every_await(kind, device, work):
-    start = device.memory().in_use
+    start = await at_rest(device)
     with no_cycle_collector():
         for number in itertools.count():
             reached = await cancelled_at(number, kind, work)
@@ -92,7 +103,7 @@ async def test_a_model_cancelled_at_any_await_of_its_life_leaves_nothing(
 
 
 async def test_a_load_cancelled_at_any_progress_report_leaves_nothing(serving_device, tiny_llama):
-    start, stages, errors = serving_device.memory().in_use, set(), []
+    start, stages, errors = await at_rest(serving_device), set(), []
 
     async def load(number):
         reports, task = itertools.count(), asyncio.current_task()
@@ -139,7 +150,7 @@ async def test_a_tensor_cancelled_at_any_await_can_still_be_read(kind, serving_d
         tensors.append((x @ x.T).max(-1))
         await tensors[-1].numpy()
 
-    start = serving_device.memory().in_use
+    start = await at_rest(serving_device)
     assert await cancelled_at(0, kind, work)
     np.testing.assert_allclose(await tensors.pop().numpy(), (array @ array.T).max(-1), rtol=1e-5)
     await returns_to(serving_device, start)
@@ -172,10 +183,29 @@ async def test_a_timeout_returns_while_the_device_is_stuck(tiny_generator, tiny_
     assert_greedy([300], (await tiny_generator.generate([300], max_tokens=3)).token_ids, 3)
 
 
+async def test_a_reader_cancelled_mid_stream_returns_while_the_device_is_stuck(kind, tiny_generator):
+    device, scope, reading = tiny_generator.device, anyio.CancelScope(), asyncio.Event()
+
+    async def read():
+        with scope:
+            async with tiny_generator.stream([300], ignore_eos=True) as stream:
+                await anext(stream)
+                reading.set()
+                await anyio.sleep_forever()
+
+    start, task = await at_rest(device), asyncio.create_task(read())
+    await reading.wait()
+    with held(device):
+        (task if kind == "task" else scope).cancel()
+        done, _ = await asyncio.wait([task], timeout=PATIENCE / 2)
+    assert done
+    await returns_to(device, start)
+
+
 @pytest.mark.parametrize("ending", ["close", "drop"])
 async def test_a_stream_left_after_one_piece_holds_up_nobody_and_frees_its_memory(tiny_generator, ending):
     device, ids = tiny_generator.device, prompt(1, 40)
-    start = device.memory().in_use
+    start = await at_rest(device)
     with no_cycle_collector():
         stream = tiny_generator.stream(ids, ignore_eos=True)
         async for _ in stream:
@@ -218,6 +248,7 @@ async def test_closing_gives_calls_in_flight_a_clear_error(backend_name, tiny_be
 async def test_dropped_models_free_their_memory_without_the_cycle_collector(
     serving_device, tiny_bert, tiny_llama
 ):
+    await at_rest(serving_device)
     start = serving_device.memory()
     with no_cycle_collector():
         embedder = await Embedder.load(tiny_bert, device=serving_device)

@@ -1,16 +1,28 @@
 """Memory runs out, a device fails, or a checkpoint is wrong: every caller hears, and nobody hangs."""
 
 import asyncio
+import copy
 import itertools
+import pickle
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import wgpu
 from conftest import open_device
-from serving import assert_greedy, no_cycle_collector, prompt, returns_to, save_bert, save_llama, together
+from serving import (
+    assert_greedy,
+    at_rest,
+    no_cycle_collector,
+    prompt,
+    returns_to,
+    save_bert,
+    save_llama,
+    together,
+)
 
 from asyncgrad import (
+    AsyncgradError,
     CheckpointError,
     Device,
     DeviceError,
@@ -44,7 +56,7 @@ def refuse_allocations(patch, device, refuses):
 
 async def test_running_out_at_any_point_of_a_load_raises_and_keeps_nothing(serving_device, tiny_llama):
     device, errors = serving_device, []
-    start = device.memory().in_use
+    start = await at_rest(device)
     for allowed in range(0, 1000, 5):
         await device.free_cache()
         with pytest.MonkeyPatch.context() as patch, no_cycle_collector():
@@ -206,3 +218,27 @@ async def test_a_wrong_name_or_task_gets_an_error_that_says_what_would_work(tiny
         await Embedder.load(tiny_bert, device="cuda")
     with pytest.raises(TypeError, match="no option 'devcie'"):
         await Embedder.load(tiny_bert, devcie="cpu")
+
+
+@pytest.mark.parametrize(
+    "option",
+    [{"max_waiting": 0}, {"max_waiting": True}, {"architecture": "bert"}, {"progress": asyncio.sleep}],
+    ids=lambda option: next(iter(option)),
+)
+async def test_an_unusable_load_option_is_named(option, tiny_bert):
+    with pytest.raises(AsyncgradError, match=next(iter(option))):
+        await Embedder.load(tiny_bert, device="cpu", **option)
+
+
+async def test_misuse_of_models_and_devices_says_what_to_do(tiny_bert):
+    embedder = await Embedder.load(tiny_bert, device=await Device.open("cpu", memory_limit=np.int64(2**30)))
+    for misuse, remedy in [
+        (lambda: Generator("owner/model"), r"await Generator\.load"),
+        (lambda: Device("cuda"), "use 'auto'"),
+        (lambda: Device("cpu", memory_limit="1GB"), "positive integer"),
+        (lambda: Device("webgpu", limits="small"), "must map"),
+        (lambda: pickle.dumps(embedder), "in the process that uses them"),
+        (lambda: copy.copy(embedder.device), "in the process that uses them"),
+    ]:
+        with pytest.raises(AsyncgradError, match=remedy):
+            misuse()

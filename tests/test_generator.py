@@ -9,14 +9,17 @@ from serving import (
     PAGE_BYTES,
     VOCAB,
     assert_greedy,
+    at_rest,
     leave_only,
     logits,
+    piled_up,
     prompt,
     returns_to,
     save_llama,
     together,
     until,
     watch_steps,
+    watch_tokenizer,
 )
 
 from asyncgrad import Generator, InputError, OverloadedError, UsageError
@@ -79,7 +82,7 @@ async def test_stop_strings_cut_the_text_wherever_they_start(llm):
 
 
 async def test_more_callers_than_a_step_holds_each_get_their_own_tokens(llm, monkeypatch):
-    steps, start = watch_steps(monkeypatch), llm.device.memory().in_use
+    steps, start = watch_steps(monkeypatch), await at_rest(llm.device)
     await all_checked(*[checked(llm, prompt(seed, 1 + seed % 40), 8 + seed % 9) for seed in range(80)])
     assert max(map(len, steps)) > 8
     await returns_to(llm.device, start)
@@ -186,12 +189,29 @@ async def test_a_stream_that_resumes_does_not_block_a_prompt_that_is_half_fed(ll
     assert_greedy(prompt(15, 40), stream.result.token_ids, 100)
 
 
-async def test_a_full_queue_refuses_more_and_recovers(llm, monkeypatch):
-    monkeypatch.setattr(scheduler, "MAX_WAITING", 2)
-    async with llm.stream([5], ignore_eos=True), llm.stream([6], ignore_eos=True):
-        with pytest.raises(OverloadedError, match="retry"):
-            await llm.generate([7])
-    await checked(llm, [7], 3)
+async def test_a_full_queue_refuses_more_before_tokenising_them_and_recovers(
+    serving_device, tiny_llama, monkeypatch
+):
+    async with await Generator.load(tiny_llama, device=serving_device, max_waiting=2) as llm:
+        async with llm.stream([5], ignore_eos=True), llm.stream([6], ignore_eos=True):
+            with pytest.raises(OverloadedError, match=r"max_waiting is 2.*retry"):
+                await llm.generate([7])
+        lengths = watch_tokenizer(monkeypatch, llm)
+        outcomes = await piled_up(llm.device, [llm.generate("a", max_tokens=2) for _ in range(9)])
+        assert [isinstance(each, OverloadedError) for each in outcomes] == [False] * 2 + [True] * 7
+        assert len(lengths) == 2
+        await together(llm.generate([-1]), asyncio.wait_for(llm.generate("a"), 1e-9))
+        await llm.device.synchronize()
+        await all_checked(checked(llm, [7], 3), checked(llm, [8], 3))
+
+
+async def test_a_huge_prompt_is_refused_after_little_of_it_is_tokenised(llm, monkeypatch):
+    huge, lengths = "some maps " * 390_000, watch_tokenizer(monkeypatch, llm)
+    for given in (huge, [{"role": "user", "content": huge}]):
+        with pytest.raises(InputError, match=f"more tokens than the context of {CONTEXT}"):
+            await llm.generate(given)
+    assert sum(lengths) < 20_000
+    assert await llm.count_tokens(huge[:100_000]) > 20_000
 
 
 BAD_REQUESTS = [
@@ -216,7 +236,7 @@ async def test_a_stream_has_one_reader_and_a_result_only_at_its_end(llm):
     async with llm.stream([5], ignore_eos=True) as stream:
         with pytest.raises(UsageError, match="no result"):
             _ = stream.result
-        first, second = await together(anext(stream), anext(stream))
+        first, second = await piled_up(llm.device, [anext(stream), anext(stream)])
         assert isinstance(first, str)
         assert isinstance(second, UsageError)
 

@@ -11,7 +11,7 @@ from functools import partial
 import anyio
 import numpy as np
 import pytest
-from serving import PATIENCE, assert_greedy, prompt, returns_to, together
+from serving import PATIENCE, assert_greedy, at_rest, prompt, returns_to, together
 
 from asyncgrad import Embedder, Generator
 
@@ -38,7 +38,7 @@ async def serve(llm, embedder, seed):
 
 @pytest.mark.parametrize("loop", LOOPS)
 def test_models_are_opened_used_and_closed_in_successive_loops(loop, serving_device, tiny_llama, tiny_bert):
-    run, start, stages = LOOPS[loop], serving_device.memory().in_use, set()
+    run, start, stages = LOOPS[loop], anyio.run(at_rest, serving_device), set()
     llm = run(
         partial(
             Generator.load, tiny_llama, device=serving_device, progress=lambda stage, *_: stages.add(stage)
@@ -71,7 +71,7 @@ def test_a_loop_that_closes_with_calls_in_flight_disturbs_nobody(tiny_generator)
         await tiny_generator.generate([300], max_tokens=1)
         return tasks
 
-    start = tiny_generator.device.memory().in_use
+    start = asyncio.run(at_rest(tiny_generator.device))
     assert all(task.cancelled() for task in asyncio.run(abandon()))
     assert_greedy([300], asyncio.run(tiny_generator.generate([300], max_tokens=5)).token_ids, 5)
     asyncio.run(returns_to(tiny_generator.device, start))

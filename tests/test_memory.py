@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from conftest import open_device
-from serving import prompt, returns_to, text
+from serving import at_rest, prompt, returns_to, text
 
 from asyncgrad import AsyncgradError, Generator, Tensor
 from asyncgrad.runtime.buffer import LASTING, STAGING, Buffer
@@ -95,9 +95,10 @@ async def test_calls_of_random_lengths_compile_nothing_and_leave_memory_level(ti
 
     compiled = device.backend.compiler.compiled
     await serve(20)
+    await at_rest(device)
     warm = device.memory()
     await serve(100)
     assert device.backend.compiler.compiled == compiled
-    await returns_to(device, warm.in_use)
+    assert await at_rest(device) == warm.in_use
     assert device.memory().buffers == warm.buffers
     assert device.memory().cached <= warm.cached + 2 * KIB  # Reads that overlap each need staging.

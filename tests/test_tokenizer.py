@@ -72,6 +72,18 @@ def test_only_the_callers_limit_cuts_a_text():
     assert len(tokenizer_of(MINILM).encode("cat " * 600)) == 602
 
 
+@pytest.mark.parametrize("model", EXPECTED)
+def test_huge_texts_are_cut_as_if_all_of_them_were_tokenised(model, monkeypatch):
+    tokenizer, prose = tokenizer_of(model), " ".join(TEXTS)
+    huge = (prose * (30_000 // len(prose) + 1))[:30_000]
+    texts = [huge, huge[7:], " " * 9000 + huge, "語の" * 9000, "a" * 30_000 + " cat"]
+    texts += [("cat", huge), (huge, prose), (huge, huge[:20_000]), (huge[:20_000], huge)]
+    assert len(tokenizer.head(huge, 33)) < 10_000
+    found = tokenizer.encode_batch(texts, max_length=33)
+    monkeypatch.setattr(Tokenizer, "head", lambda _, text, count: text)
+    assert found == tokenizer.encode_batch(texts, max_length=33)
+
+
 def test_truncation_side_left_keeps_the_end(tmp_path):
     checkpoint = edited(MINILM, tmp_path, {"tokenizer_config.json": {"truncation_side": "left"}})
     assert ids_of(Tokenizer.load(checkpoint), ["a b c d"], max_length=4) == [

@@ -45,6 +45,8 @@ class Request:
 
 
 class Batcher(Generic[Prepared]):
+    max_waiting = MAX_WAITING
+
     def __init__(self, device: Device, job: Job[Prepared]) -> None:
         self._device, self._width = device, job.width
         self._job: Job[Prepared] | None = job
@@ -75,8 +77,8 @@ class Batcher(Generic[Prepared]):
     def _add(self, request: Request) -> None:
         if self._job is None:
             request.reply.fail(closed())
-        elif len(self._open) >= MAX_WAITING:
-            request.reply.fail(overloaded())
+        elif len(self._open) >= self.max_waiting:
+            request.reply.fail(overloaded(self.max_waiting))
         elif not request.items:
             request.reply.set(request.rows)
         else:

@@ -1,10 +1,12 @@
 """Run an encoder over texts packed end to end: what Embedder, Reranker and TextClassifier have in common."""
 
 import asyncio
+import reprlib
 import warnings
 from array import array
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -68,11 +70,11 @@ class TextOptions:
             warnings.warn(message, stacklevel=3)
 
 
-def as_list(items: object, what: str) -> list[Any]:
+def as_list(items: Any, what: str, most: int | None = None) -> list[Any]:
     """A snapshot, since the caller may change its list while we work."""
-    if not isinstance(items, Iterable) or isinstance(items, str | bytes | Mapping | set | frozenset):
+    if not np.iterable(items) or isinstance(items, str | bytes | bytearray | Mapping | set | frozenset):
         raise InputTypeError(f"expected {what}, not {type(items).__name__}")
-    return list(items)
+    return list(items if most is None else islice(items, most))
 
 
 def choose_prompt(settings: SentenceSettings, prompt: str | None, name: str | None) -> str:
@@ -92,20 +94,18 @@ def activated(name: str, x: Tensor) -> Tensor:
     return result
 
 
-def check_ids(ids: Any, vocab_size: int) -> "array[int]":
+def check_ids(ids: list[Any], vocab_size: int) -> "array[int]":
     try:
-        if isinstance(ids, bytes | bytearray):
-            raise TypeError
-        checked = array("I", ids.tolist() if isinstance(ids, np.ndarray) else ids)
+        checked = array("I", ids)
     except TypeError:
-        raise InputTypeError(f"token ids must be a list of integers, not {ids!r:.60}") from None
+        raise InputTypeError(f"token ids must be a list of integers, not {reprlib.repr(ids)}") from None
     except OverflowError:
         checked = array("I", [vocab_size])
     if not checked:
         raise InputError("the list of token ids is empty")
     if max(checked) >= vocab_size:
         raise InputError(
-            f"token ids must be from 0 to {vocab_size - 1}, but {ids!r:.60} has one outside that"
+            f"token ids must be from 0 to {vocab_size - 1}, but {reprlib.repr(ids)} has one outside that"
         )
     return checked
 
@@ -199,12 +199,12 @@ class TextJob:
         return Tokens(array("I", ids), type_ids if typed else None, min(options.skipped, len(ids) - 1))
 
     def _from_ids(self, ids: object) -> Tokens:
-        checked = check_ids(ids, self.vocab_size)
-        if len(checked) > self.max_length:
-            raise InputError(
-                f"{len(checked)} token ids are over this model's limit of {self.max_length}; split them"
-            )
-        return Tokens(checked, None, 0)
+        most = self.max_length + 1  # This runs on the device's thread, and the ids may never end.
+        if isinstance(ids, np.ndarray) and ids.ndim == 1:
+            ids = ids[:most].tolist()
+        if len(listed := as_list(ids, "a list of token ids", most)) == most:
+            raise InputError(f"the token ids are over this model's limit of {self.max_length}; split them")
+        return Tokens(check_ids(listed, self.vocab_size), None, 0)
 
     async def run(self, prepared: Sequence[Tokens]) -> Array:
         reads, first, count = [], 0, 0

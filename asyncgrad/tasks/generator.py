@@ -96,16 +96,24 @@ class Generator(Task):
         return self._template.exists
 
     async def count_tokens(self, prompt: Prompt) -> int:
-        return len(await in_thread(partial(self._ids, _snapshot(prompt))))
+        return len(await in_thread(partial(self._ids, _snapshot(prompt), check_text)))
 
-    def _ids(self, prompt: str | list[Any]) -> list[int]:
+    def _ids(self, prompt: str | list[Any], check: Callable[[str, str], str]) -> list[int]:
         if isinstance(prompt, str):
-            ids = self._tokenizer.encode(check_text(prompt, "the prompt"))
+            ids = self._tokenizer.encode(check(prompt, "the prompt"))
+        elif prompt and isinstance(prompt[0], Mapping):
+            ids = self._template.encode(prompt, check)
         else:
-            ids = self._template.encode(prompt) if prompt and isinstance(prompt[0], Mapping) else prompt
+            ids = prompt
         if not ids:
             raise InputError("the prompt is empty; give it at least one token")
         return check_ids(ids, self._vocab_size).tolist()
+
+    def _check_length(self, text: str, what: str) -> str:
+        """Refuse a text that is far too long, without the seconds that it takes to count its tokens."""
+        if self._tokenizer.head(check_text(text, what), self.max_context) != text:
+            raise InputError(f"{what} has more tokens than the context of {self.max_context:,}; shorten it")
+        return text
 
     def _sequence(self, prompt: str | list[Any], options: Options) -> tuple[decoding.Sequence, int]:
         """A checked request, and how many of its tokens must fit in memory. This blocks."""
@@ -127,7 +135,7 @@ class Generator(Task):
             number("seed", secrets.randbits(64), -(2**63), 2**64 - 1, Integral) % 2**64,
         )
         max_tokens = number("max_tokens", defaults.max_tokens or 0, 1, 2**63, Integral)
-        ids = self._ids(prompt)
+        ids = self._ids(prompt, self._check_length)
         if len(ids) >= self.max_context:
             raise InputError(
                 f"the prompt has {len(ids):,} tokens, which leaves no room in a context of "
@@ -211,7 +219,8 @@ class Stream:
         if self._unread:  # A reader that lags must still let other tasks, and timeouts, have their turn.
             await anyio.lowlevel.checkpoint()
         while not self._unread:
-            sequence.waiter = waiter = Reply()  # Set before looking, so that no news can slip between.
+            waiter: Reply[None] = Reply()
+            sequence.waiter = waiter  # Set before looking, so that no news can slip between.
             outcome = sequence.outcome
             if self._unread:
                 break
@@ -227,21 +236,22 @@ class Stream:
     async def _start(self) -> decoding.Sequence:
         if self._sequence is None:
             self._worker.check()
-            sequence, needed = await in_thread(self._build)
-            if self._closed:
-                raise ClosedError("this stream was closed")
-            sequence.unread = self._unread if self._keeps_pieces else None
-            self._sequence = sequence
-            accepted: Reply[None] = Reply()
+            with self._scheduler.place() as place:
+                sequence, needed = await in_thread(self._build)
+                if self._closed:
+                    raise ClosedError("this stream was closed")
+                sequence.unread = self._unread if self._keeps_pieces else None
+                self._sequence = sequence
+                accepted: Reply[None] = Reply()
 
-            def add(scheduler: Scheduler = self._scheduler) -> None:
-                scheduler.add(sequence, needed)
-                if isinstance(sequence.outcome, Exception):
-                    accepted.fail(own_copy(sequence.outcome))
-                accepted.set(None)
+                def add(scheduler: Scheduler = self._scheduler) -> None:
+                    scheduler.add(sequence, needed, place)
+                    if isinstance(sequence.outcome, Exception):
+                        accepted.fail(own_copy(sequence.outcome))
+                    accepted.set(None)
 
-            self._post(add)
-            await accepted.wait()
+                self._post(add)
+                await accepted.wait()
         return self._sequence
 
     def _end(self) -> None:
@@ -267,8 +277,11 @@ class Stream:
             raise
         return self
 
-    async def __aexit__(self, *_: object) -> None:
-        await self.aclose()
+    async def __aexit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if isinstance(error, Exception | None):
+            await self.aclose()
+        else:  # A cancelled caller must not wait for the step that the device is busy with.
+            self._end()
 
     def __del__(self) -> None:
         if not self._closed:

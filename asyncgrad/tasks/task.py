@@ -1,6 +1,7 @@
 """What every task shares: how it is loaded, and how it is closed."""
 
 import asyncio
+import inspect
 import logging
 import os
 import threading
@@ -17,7 +18,7 @@ import anyio.to_thread
 from asyncgrad.checkpoint.config import Config
 from asyncgrad.checkpoint.source import Checkpoint, Progress, find_checkpoint
 from asyncgrad.checkpoint.weights import load_module, read_headers
-from asyncgrad.device import Device, DeviceLike
+from asyncgrad.device import Device, DeviceLike, check_positive
 from asyncgrad.errors import (
     AsyncgradError,
     ClosedError,
@@ -25,6 +26,7 @@ from asyncgrad.errors import (
     OutOfMemoryError,
     OverloadedError,
     UnsupportedError,
+    UsageError,
 )
 from asyncgrad.nn import Module
 from asyncgrad.nn.precision import check_dtype
@@ -36,7 +38,7 @@ T = TypeVar("T")
 Source: TypeAlias = str | os.PathLike[str]
 Architecture: TypeAlias = Callable[[Config], Module]
 
-MAX_WAITING = 65536  # Requests for one model.
+MAX_WAITING = 65536  # Unfinished calls to one model, unless `max_waiting` says otherwise.
 THREADS = 16  # For the blocking work of one event loop's calls.
 
 logger = logging.getLogger("asyncgrad")
@@ -50,9 +52,12 @@ class LoadOptions(TypedDict, total=False):
     refresh: bool
     progress: bool | Progress | None
     architecture: Architecture | None
+    max_waiting: int | None
 
 
 class Engine(Protocol):
+    max_waiting: int
+
     def close(self) -> None:
         """On the device's thread: fail every call in flight with `closed()`, and drop all device memory."""
 
@@ -61,8 +66,10 @@ def closed() -> ClosedError:
     return ClosedError("this model is closed; load it again to use it")
 
 
-def overloaded() -> OverloadedError:
-    return OverloadedError("too many requests are waiting for this model; retry later")
+def overloaded(limit: int) -> OverloadedError:
+    return OverloadedError(
+        f"too many requests are waiting for this model (max_waiting is {limit:,}); retry later"
+    )
 
 
 def own_copy(error: Exception) -> Exception:
@@ -87,9 +94,15 @@ def _keeping_nothing(load: Callable[..., Awaitable[T]]) -> Callable[..., Awaitab
 class Task:
     """Any number of tasks, threads and event loops may share one, and any of them may close it."""
 
+    def __new__(cls, loader: object = None, *_: object, **__: object) -> Self:
+        if not isinstance(loader, Loader):
+            raise UsageError(f"use `await {cls.__name__}.load(source)` to make one")
+        return super().__new__(cls)
+
     def __init__(self, loader: "Loader", engine: Engine) -> None:
         self.device, self.revision = loader.device, loader.checkpoint.revision
         self._name, self._engine = loader.checkpoint.name, engine
+        engine.max_waiting = loader.max_waiting or engine.max_waiting
 
     def __init_subclass__(cls) -> None:
         if load := vars(cls).get("load"):
@@ -127,12 +140,18 @@ class Loader:
         refresh: bool = False,
         progress: bool | Progress | None = None,
         architecture: Architecture | None = None,
+        max_waiting: int | None = None,
     ) -> None:
         check_dtype(dtype)
         if not (progress is None or isinstance(progress, bool) or callable(progress)):
             raise InputTypeError(
                 f"progress must be True or a function of (stage, done, total), not {progress!r}"
             )
+        if inspect.iscoroutinefunction(progress):
+            raise InputTypeError("progress is called and never awaited, so define it with a plain def")
+        if not (architecture is None or callable(architecture)):
+            raise InputTypeError(f"architecture must be a model class, not {architecture!r:.60}")
+        self.max_waiting = check_positive("max_waiting", max_waiting)
         self.device, self.dtype = Device.get(device), dtype
         self._find = partial(find_checkpoint, revision=revision, refresh=refresh)
         self._progress = ProgressBars() if progress is True else progress or None

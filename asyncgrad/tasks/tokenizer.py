@@ -19,6 +19,7 @@ MAX_TEXT_LENGTH = 4_000_000  # Characters: about a million tokens of English.
 REMEMBERED = 4_000_000  # Characters of recent chats whose tokens are kept.
 UNSETTLED = 256  # Tokens at the end of a part of a text that what follows it could still change.
 
+SPACE = re.compile("[ \n]")
 QWEN_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -142,13 +143,18 @@ class Tokenizer:
     def _before_cut(self, text: str | tuple[str, str], max_length: int) -> str | tuple[str, str]:
         """Megabytes take seconds to tokenise, so leave out most of what will be cut off anyway."""
         if isinstance(text, str):
-            return self.head(text, max_length)
+            return self._words(text, max_length)
         shorter, longer = sorted(text, key=len)
         if self.head(longer, max_length) == longer:
             return text
         # It must still have more tokens than the other, which decides how the two share the room.
-        longer = self.head(longer, max_length + len(self.encode(shorter)))
+        longer = self._words(longer, max_length + len(self.encode(shorter)))
         return (shorter, longer) if shorter is text[0] else (longer, shorter)
+
+    def _words(self, text: str, count: int) -> str:
+        """The `head` to the end of its last word, since Unigram splits a word by looking at all of it."""
+        space = SPACE.search(text, len(self.head(text, count)))
+        return text[: space.start()] if space else text
 
     def _cut(self, encoding: Any, max_length: int) -> Encoded:
         # The library's own truncation is state shared by all threads, and does not say whether it cut.

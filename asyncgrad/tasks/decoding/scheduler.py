@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections import deque
+from collections.abc import Iterator
 from functools import partial
 from itertools import islice
 from typing import Self
@@ -30,12 +31,15 @@ RETRY = 5e-3  # Seconds between looks at memory that another model is using.
 
 
 class Scheduler:
+    max_waiting = MAX_WAITING
+
     def __init__(self, backend: Backend, steps: list[Step], pool: PagePool, history: Buffer) -> None:
         self._allocator, self._steps, self._pool, self._history = backend.allocator, steps, pool, history
         self._ahead = HISTORY - 1 if backend.is_gpu else 1 if backend.widens else 2  # Steps under way.
         self._retry: asyncio.TimerHandle | None = None
         self._sequences: dict[Sequence, None] = {}  # In order of arrival. Only the first can have pages.
         self._stalled: set[Sequence] = set()  # Waiting for their readers.
+        self._arriving: set[object] = set()  # The places of requests that are still being tokenised.
         self._flying: deque[tuple[list[tuple[int, Sequence]], asyncio.Future[Array]]] = deque()
         self._launched = 0
         self._prompts_next = True
@@ -52,12 +56,22 @@ class Scheduler:
         pool.reserve(context)
         return cls(backend, list(steps.values()), pool, history.buffer)
 
-    def add(self, sequence: Sequence, needed: int) -> None:
+    @contextlib.contextmanager
+    def place(self) -> Iterator[object]:
+        """On any thread: hold a place until `add`, so that a flood is refused before it is tokenised."""
+        if len(self._arriving) + len(self._sequences) + len(self._stalled) >= self.max_waiting:
+            raise overloaded(self.max_waiting)
+        self._arriving.add(place := object())
+        try:
+            yield place
+        finally:
+            self._arriving.discard(place)
+
+    def add(self, sequence: Sequence, needed: int, place: object) -> None:
         """Take on a sequence, unless `needed` tokens of it could not fit even if it were alone."""
+        self._arriving.discard(place)
         if not self._steps:
             sequence.end(closed())
-        elif len(self._sequences) + len(self._stalled) >= MAX_WAITING:
-            sequence.end(overloaded())
         elif pages_for(needed) > self._pool.size and pages_for(needed) > self._pool.capacity:
             sequence.end(self._too_long(needed))
         else:

@@ -27,6 +27,8 @@ class Window:
 class Scheduler:
     """All but `__call__` runs on the device's thread."""
 
+    max_waiting = MAX_WAITING
+
     def __init__(self, device: Device, steps: Steps, settings: SpeechSettings) -> None:
         self._device, self._settings = device, settings
         self._steps: Steps | None = steps
@@ -55,8 +57,8 @@ class Scheduler:
     def _add(self, window: Window) -> None:
         if self._steps is None:
             window.reply.fail(closed())
-        elif len(self._waiting) >= MAX_WAITING:
-            window.reply.fail(overloaded())
+        elif len(self._waiting) >= self.max_waiting:
+            window.reply.fail(overloaded(self.max_waiting))
         else:
             self._waiting.append(window)
             self._task = self._task or asyncio.create_task(self._work(self._steps))
