@@ -40,6 +40,11 @@ def test_line_endings_and_a_byte_order_mark_change_nothing(path, monkeypatch, en
             assert read(path, start + (ending.join(LINES) + end).encode()) == LINES
 
 
+def test_a_last_line_with_no_ending_is_in_the_same_batch(path):
+    path.write_bytes(b"a\nb")
+    assert list(Input(str(path)).blocks()) == [["a", "b"]]
+
+
 def test_only_a_line_feed_ends_a_line(path):
     line = "a\rb\x0bc\x0cd\x85e\u2028f"
     assert read(path, f"{line}\n{line}".encode()) == [line, line]

@@ -4,6 +4,7 @@ import codecs
 import contextlib
 import os
 import shutil
+import stat
 import sys
 from collections.abc import Iterator
 from io import FileIO
@@ -43,20 +44,26 @@ class Input:
     def blocks(self) -> Iterator[list[str]]:
         """The lines that each read completes. Like `wc -l`, this counts no other character than LF."""
         rest, count = b"", 0
+        ready: list[str] = []
+        is_file = stat.S_ISREG(os.fstat(self.file.fileno()).st_mode)
         with self.file:
             while data := self.file.read(BLOCK):
                 *lines, rest = (rest + data).split(b"\n")
-                if lines:
-                    yield [self._decode(line, count := count + 1) for line in lines]
+                ready += [self._decode(line, count := count + 1) for line in lines]
+                # A file's last line stays with the others, as another batch would round differently.
+                if ready and (len(data) == BLOCK or not is_file):
+                    yield ready
+                    ready = []
                 if len(rest) > MAX_TEXT_BYTES:
                     raise InputError(
                         f"{self.name}, line {count + 1}: over {MAX_TEXT_BYTES:,} bytes; split it"
                     )
         if rest.removeprefix(codecs.BOM_UTF8):
             # A file with no LF at all may come from a Mac spreadsheet, which ends lines with CR.
-            yield [
-                self._decode(line, count := count + 1) for line in ([rest] if count else rest.splitlines())
-            ]
+            lines = [rest] if count else rest.splitlines()
+            ready += [self._decode(line, count := count + 1) for line in lines]
+        if ready:
+            yield ready
 
     def _decode(self, line: bytes, number: int) -> str:
         if b"\0" not in line:  # UTF-16 can pass for UTF-8, but for these.
