@@ -47,8 +47,8 @@ class Encoder(nn.Module):
         self.transformer = nn.Module(layer=[Layer(config) for _ in range(config.size("n_layers"))])
 
     def forward(self, ids: Tensor, positions: Tensor, type_ids: Tensor, ranges: Tensor) -> Tensor:
-        x = self.embeddings.word_embeddings(ids) + self.embeddings.position_embeddings(positions)
-        x = self.embeddings.LayerNorm(x)  # (tokens, dim)
+        embedded = self.embeddings.word_embeddings(ids) + self.embeddings.position_embeddings(positions)
+        x: Tensor = self.embeddings.LayerNorm(embedded)  # (tokens, dim)
         for layer in self.transformer.layer:
             x = layer(x, ranges)
         return x

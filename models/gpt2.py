@@ -46,7 +46,8 @@ class Layer(nn.Module):
 
     def forward(self, x: Tensor, cache: nn.KVCache) -> Tensor:
         x = x + self.attn(self.ln_1(x), cache)
-        return x + self.mlp.c_proj(self.activation(self.mlp.c_fc(self.ln_2(x))))
+        change: Tensor = self.mlp.c_proj(self.activation(self.mlp.c_fc(self.ln_2(x))))
+        return x + change
 
 
 class Decoder(nn.Module):

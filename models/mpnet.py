@@ -64,8 +64,8 @@ class Encoder(nn.Module):
 
     def forward(self, ids: Tensor, positions: Tensor, type_ids: Tensor, ranges: Tensor) -> Tensor:
         counted = positions_after_padding(ids, positions, ranges, PADDING_ID)
-        x = self.embeddings.word_embeddings(ids) + self.embeddings.position_embeddings(counted)
-        x = self.embeddings.LayerNorm(x)  # (tokens, hidden_size)
+        embedded = self.embeddings.word_embeddings(ids) + self.embeddings.position_embeddings(counted)
+        x: Tensor = self.embeddings.LayerNorm(embedded)  # (tokens, hidden_size)
         for layer in self.encoder.layer:
             # A bias that the layers shared would be written to memory, so each gets its own.
             x = layer(x, ranges, self.encoder.relative_attention_bias(positions))

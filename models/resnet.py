@@ -71,7 +71,7 @@ class ResNet(nn.Module):
 class ImageClassifier(nn.Module):
     def __init__(self, config: Config) -> None:
         self.resnet = ResNet(config)
-        self.classifier = [None, nn.Linear(self.resnet.width, config.label_count)]  # It is "classifier.1".
+        self.classifier = (None, nn.Linear(self.resnet.width, config.label_count))  # It is "classifier.1".
 
     def forward(self, pixels: Tensor) -> Tensor:
         """(images, channels, height, width) to (images, labels)."""

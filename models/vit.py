@@ -59,8 +59,11 @@ class Layer(nn.Module):
         self.activation = activation(config, "hidden_act", "gelu")
 
     def forward(self, x: Tensor, ranges: Tensor) -> Tensor:
-        x = x + self.attention.output.dense(self.attention.attention(self.layernorm_before(x), ranges))
-        return x + self.output.dense(self.activation(self.intermediate.dense(self.layernorm_after(x))))
+        mixed = self.attention.attention(self.layernorm_before(x), ranges)
+        attended: Tensor = self.attention.output.dense(mixed)
+        x = x + attended
+        change: Tensor = self.output.dense(self.activation(self.intermediate.dense(self.layernorm_after(x))))
+        return x + change
 
 
 class ImageClassifier(nn.Module):

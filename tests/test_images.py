@@ -119,6 +119,7 @@ async def test_greyscale_scores_equal_those_of_its_rgb_copy(vit):
     expected, deep = await vit.logits(np.dstack([GREY] * 3)), GREY.astype(np.uint16) * 257
     for image in (GREY, GREY[..., None], encoded(GREY), encoded(deep), encoded(GREY, "GIF")):
         assert_close(await vit.logits(image), expected)
+    assert_close(await vit.logits(GREY > 128), await vit.logits((GREY > 128) * 255))
 
 
 async def test_a_jpeg_tagged_as_turned_scores_as_its_upright_pixels(vit):

@@ -93,7 +93,7 @@ class Preprocessor:
 
 def decode(source: Any) -> "Image":
     """Upright RGB with 8 bits a channel. Alpha is dropped, as transformers drops it."""
-    from PIL import Image
+    from PIL import Image, UnidentifiedImageError
 
     name = os.fspath(source) if isinstance(source, str | os.PathLike) else "the image"
     try:
@@ -116,7 +116,7 @@ def decode(source: Any) -> "Image":
         raise
     except Image.DecompressionBombError:
         raise _too_large() from None
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise InputError(f"{name} is not in a known image format; use JPEG, PNG or the like") from None
     except Exception as error:  # Decoders raise many kinds of error for a damaged file.
         # As text, since a local that held the error would form a cycle that keeps the model alive.
@@ -153,7 +153,7 @@ def _as_bytes(array: Array) -> Array:
     if array.shape[2:] == (1,):
         array = array[..., 0]
     if array.dtype.kind == "b":
-        return array * U8.type(255)
+        return np.where(array, 255, 0).astype(U8)
     if array.dtype.kind == "u" and array.itemsize <= 2:
         return (array >> 8 * (array.itemsize - 1)).astype(U8)
     if array.dtype.kind not in "iu" or array.min() < 0 or array.max() > 255:
