@@ -48,11 +48,13 @@ async def classify(args: Namespace) -> None:
             model_name(args, "classify-image"), **load_options(args)
         )
         async with profiled(images.device, args):
-            await lines.map(partial(images.classify, top_k=args.top_k), write, IMAGES_IN_A_CHUNK)
+            await lines.map(lambda chunk: images.classify(chunk, top_k=args.top_k), write, IMAGES_IN_A_CHUNK)
     else:
         texts = await asyncgrad.TextClassifier.load(model_name(args, "classify"), **load_options(args))
         async with profiled(texts.device, args):
-            await lines.map(partial(texts.classify, top_k=args.top_k, truncate=args.truncate), write)
+            await lines.map(
+                lambda chunk: texts.classify(chunk, top_k=args.top_k, truncate=args.truncate), write
+            )
 
 
 async def _wants_images(args: Namespace, lines: Lines) -> bool:
