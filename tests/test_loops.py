@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import textwrap
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -14,6 +15,10 @@ import pytest
 from serving import PATIENCE, assert_greedy, at_rest, prompt, returns_to, together
 
 from asyncgrad import Embedder, Generator
+from asyncgrad.checkpoint.weights import Stored
+from asyncgrad.runtime.compiler import Compiler
+from asyncgrad.tasks.encoding import TextJob
+from asyncgrad.tasks.tokenizer import Tokenizer
 
 LOOPS = {"asyncio": anyio.run, "trio": partial(anyio.run, backend="trio")}
 if sys.platform != "win32":
@@ -82,6 +87,37 @@ async def test_sync_endpoints_that_hold_every_worker_thread_still_get_answers(ti
     endpoint = partial(anyio.from_thread.run, partial(tiny_generator.generate, [300], max_tokens=2))
     for done in await together(*[anyio.to_thread.run_sync(endpoint) for _ in range(4)]):
         assert_greedy([300], done.token_ids, 2)
+
+
+async def test_a_heartbeat_ticks_during_every_slow_stage(serving_device, tiny_bert, monkeypatch):
+    """Each stage waits for a beat, which would never come if it ran on the event loop."""
+    ticked, stages = threading.Event(), {}
+
+    def wait_for_a_beat(owner, name):
+        real = getattr(owner, name)
+
+        def waiting(*args, **options):
+            if name not in stages:
+                stages[name] = False
+                ticked.clear()
+                stages[name] = ticked.wait(PATIENCE)
+            return real(*args, **options)
+
+        monkeypatch.setattr(owner, name, waiting)
+
+    async def beat():
+        while True:
+            await asyncio.sleep(0.001)
+            ticked.set()
+
+    slow = {"load": Tokenizer, "read": Stored, "compile_cached": Compiler, "prepare": TextJob, "run": TextJob}
+    for name, owner in slow.items():
+        wait_for_a_beat(owner, name)
+    beating = asyncio.create_task(beat())
+    async with await Embedder.load(tiny_bert, device=serving_device) as embedder:
+        await embedder.embed(["some maps"] * 1000)
+    beating.cancel()
+    assert stages == dict.fromkeys(slow, True)
 
 
 PREAMBLE = """
