@@ -115,6 +115,8 @@ class Graph:
             or (name in ("floordiv", "mod") and not b.all())
         ):
             return None
+        if name == "mul" and (~np.isfinite(a * b) & ((a == 0) | (b == 0))).any():
+            return None  # Likewise, a compiler may make False * inf zero.
         return getattr(operator, name)(t, u), getattr(operator, name)(a, b)
 
     def move_unary(self, t, a):
