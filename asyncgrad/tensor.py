@@ -4,6 +4,7 @@ This file makes, reads and assigns tensors. Their other methods are in `asyncgra
 """
 
 import asyncio
+import copy
 from contextvars import ContextVar
 from functools import partial
 from typing import Any, NoReturn, Self
@@ -65,6 +66,9 @@ class Tensor(Reductions):
         if (traced := assignments.get()) is not None:
             traced.append((self, self.node))
         self.node = node
+
+    def __deepcopy__(self, _: object) -> Self:
+        return copy.copy(self)  # A node's values never change, so two tensors can share one.
 
     def __repr__(self) -> str:
         return f"Tensor(shape={self.shape}, dtype={self.dtype}, device={self.device.name!r})"

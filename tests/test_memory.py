@@ -1,5 +1,7 @@
 """The cache of idle buffers, and memory that stays level however long a model serves."""
 
+import copy
+
 import numpy as np
 import pytest
 from conftest import open_device
@@ -68,6 +70,15 @@ async def test_idle_buffers_give_way_and_a_refusal_states_the_sizes(backend_name
     assert isinstance(raised.value, AsyncgradError)
     assert await (Tensor([1.0], device=device) + 1).item() == 2
     assert device.memory().peak <= 64 * MIB
+
+
+async def test_a_deep_copy_shares_memory_until_it_is_changed(serving_device):
+    original = await Tensor([1.0, 2.0], device=serving_device).realize()
+    start = await at_rest(serving_device)
+    [twin] = copy.deepcopy([original])
+    assert serving_device.memory().in_use == start
+    twin[0] = 5
+    assert (await twin.tolist(), await original.tolist()) == ([5, 2], [1, 2])
 
 
 async def test_retained_prefixes_count_as_cached_and_give_way_to_tensors(backend_name, tiny_llama):
