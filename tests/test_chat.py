@@ -6,6 +6,8 @@ from asyncgrad.tasks.chat import ChatTemplate
 from asyncgrad.tasks.tokenizer import MAX_TEXT_LENGTH, Tokenizer
 from tests.references.stored import GPT2, SMOLLM2, edited, reference, resaved, tokenizer_of, without_weights
 
+pytestmark = pytest.mark.hub  # Most of these read a real checkpoint's small files.
+
 CASES = reference("chat")["cases"]
 
 

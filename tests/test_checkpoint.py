@@ -117,6 +117,7 @@ def test_pickles_are_refused_and_safetensors_beside_them_are_used(name, tmp_path
     assert weight_files(tmp_path) == [tmp_path / "model.safetensors"]
 
 
+@pytest.mark.hub
 def test_a_checkpoint_that_is_silent_on_sampling_is_greedy_until_its_end_token():
     greedy = GenerationDefaults(frozenset([2]), 0, top_k=0, top_p=1, repetition_penalty=1, max_tokens=None)
     assert GenerationDefaults.read(without_weights(SMOLLM2)) == greedy

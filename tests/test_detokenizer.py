@@ -6,6 +6,8 @@ from asyncgrad.errors import InputError, InputTypeError
 from asyncgrad.tasks.detokenizer import Detokenizer
 from tests.references.stored import GPT2, SMOLLM2, reference, tokenizer_of
 
+pytestmark = pytest.mark.hub  # Most of these read a real checkpoint's small files.
+
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=100)
 
 

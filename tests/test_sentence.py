@@ -5,6 +5,8 @@ from asyncgrad.checkpoint.source import find_checkpoint
 from asyncgrad.errors import CheckpointError, UnsupportedError
 from tests.references.stored import MINILM, REFERENCES, edited, reference, without_weights
 
+pytestmark = pytest.mark.hub  # Most of these read a real checkpoint's small files.
+
 STORED = reference("sentence")
 [RERANKER] = STORED["rerankers"]
 POOLING = "1_Pooling/config.json"

@@ -16,6 +16,8 @@ from tests.references.stored import (
     without_weights,
 )
 
+pytestmark = pytest.mark.hub  # Most of these read a real checkpoint's small files.
+
 STORED = reference("tokenizer")
 TEXTS, PAIRS = STORED["texts"], [tuple(pair) for pair in STORED["pairs"]]
 EXPECTED = {row["model"]: row for row in STORED["models"]}
