@@ -7,7 +7,7 @@ from math import inf, isfinite, prod
 import numpy as np
 
 from asyncgrad.errors import InputError, InputTypeError, ShapeError
-from asyncgrad.ir import ops, views
+from asyncgrad.ir import gathers, ops, views
 from asyncgrad.ir.dtypes import BOOL, FLOATS, promote
 from asyncgrad.methods.base import Axes, as_node, as_pair, axis_in, torch_keywords
 from asyncgrad.tensor import Operand, Tensor
@@ -180,4 +180,4 @@ def segment_max(x: Tensor, ranges: Tensor) -> Tensor:
 
 def scatter(target: Tensor, indices: Tensor, values: Tensor) -> Tensor:
     """What `target` would hold after `target[indices] = values`."""
-    return Tensor.of(ops.scatter(target.node, indices.node, values.node))
+    return Tensor.of(gathers.scatter(target.node, indices.node, values.node))

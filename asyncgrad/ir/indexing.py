@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from asyncgrad.errors import InputError, InputTypeError, OutOfRangeError, ShapeError
-from asyncgrad.ir import ops, views
+from asyncgrad.ir import gathers, ops, views
 from asyncgrad.ir.dtypes import BOOL, I32, Array
 from asyncgrad.ir.node import Node, Shape
 
@@ -39,10 +39,10 @@ def get(x: Node, key: Sequence[Any]) -> Node:
         return view
     table = views.permute(view, [*arrays, *selection.others])
     if len(arrays) == 1:
-        return selection.arranged(ops.gather(table, *arrays.values()))
+        return selection.arranged(gathers.gather(table, *arrays.values()))
     lengths, rest = table.shape[: len(arrays)], table.shape[len(arrays) :]
     rows = _offsets(selection, dict(zip(arrays, views.contiguous_strides(lengths), strict=True)))
-    return selection.arranged(ops.take(views.reshape(table, (prod(lengths), *rest)), rows))
+    return selection.arranged(gathers.take(views.reshape(table, (prod(lengths), *rest)), rows))
 
 
 def put(x: Node, key: Sequence[Any], values: Node) -> Node:
@@ -70,7 +70,7 @@ def put(x: Node, key: Sequence[Any], values: Node) -> Node:
         places = ops.elementwise("add", views.reshape(places, (*places.shape, 1)), steps)
     rows = selection.arranged(ops.elementwise("floor_divide", places, ops.const(run, I32)))
     values = views.reshape(values, (*rows.shape, run))
-    return views.reshape(ops.put(views.reshape(x, (-1, run)), rows, values), x.shape)
+    return views.reshape(gathers.put(views.reshape(x, (-1, run)), rows, values), x.shape)
 
 
 def _extends(run: int, size: int, stride: int, shape: Shape) -> bool:
@@ -81,13 +81,13 @@ def _extends(run: int, size: int, stride: int, shape: Shape) -> bool:
 
 def along(x: Node, indices: Node, axis: int) -> Node:
     """NumPy's take_along_axis."""
-    ops.require_integers(indices)
+    gathers.require_integers(indices)
     if len(indices.shape) != len(x.shape) or any(
         place != axis and ours != theirs and 1 not in (ours, theirs)
         for place, (ours, theirs) in enumerate(zip(x.shape, indices.shape, strict=True))
     ):
         raise ShapeError(f"indices of shape {indices.shape} do not fit shape {x.shape} along axis {axis}")
-    return along_unchecked(x, ops.from_start(indices, x.shape[axis]), axis)
+    return along_unchecked(x, gathers.from_start(indices, x.shape[axis]), axis)
 
 
 def along_unchecked(x: Node, indices: Node, axis: int = -1) -> Node:
@@ -97,7 +97,7 @@ def along_unchecked(x: Node, indices: Node, axis: int = -1) -> Node:
     # Where each run along the axis starts: the position of its block, plus its position in the block.
     blocks = ops.arange(x.shape[:axis] + (1,) * (len(x.shape) - axis))
     starts = ops.elementwise("add", _scaled(blocks, x.shape[axis] * inner), ops.arange(x.shape[axis + 1 :]))
-    return ops.take(views.reshape(x, (x.size,)), ops.elementwise("add", starts, _scaled(indices, inner)))
+    return gathers.take(views.reshape(x, (x.size,)), ops.elementwise("add", starts, _scaled(indices, inner)))
 
 
 def from_host(indices: Any) -> Node:
@@ -113,7 +113,7 @@ def _offsets(selection: Selection, strides: dict[int, int], start: int = 0) -> N
     """The flat position that each combination of the selection's indices stands for."""
     total = ops.const(start, I32, selection.picked)
     for axis, indices in selection.arrays.items():
-        steps = _scaled(ops.from_start(indices, selection.view.shape[axis]), strides[axis])
+        steps = _scaled(gathers.from_start(indices, selection.view.shape[axis]), strides[axis])
         total = ops.elementwise("add", total, steps)
     return total
 
@@ -144,7 +144,7 @@ def _select(x: Node, key: Sequence[Any]) -> Selection:
             ranges.append(_sliced(part, x.shape[axis]))
             shape.append(len(ranges[-1]))
         elif isinstance(part, int):
-            ops.check_index(part, x.shape[axis])
+            gathers.check_index(part, x.shape[axis])
             ranges.append(range(x.shape[axis])[part:][:1])
             together.append((place, len(shape)))
         else:
@@ -178,7 +178,7 @@ def _parsed(part: Any) -> Any:
             "the shape that a boolean tensor selects is not known until it is computed; "
             "use where() or masked_fill(), or index with `await mask.numpy()`"
         )
-    ops.require_integers(part)
+    gathers.require_integers(part)
     return part
 
 

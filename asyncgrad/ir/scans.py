@@ -2,7 +2,7 @@
 
 from math import isqrt
 
-from asyncgrad.ir import indexing, ops, views
+from asyncgrad.ir import gathers, indexing, ops, views
 from asyncgrad.ir.dtypes import BOOL, F32, FLOATS, I32, U8, U32
 from asyncgrad.ir.node import Node
 from asyncgrad.ir.ops import elementwise as apply
@@ -88,7 +88,7 @@ def _bitonic(keys: Node, labels: Node) -> Node:
         # Each stage first compares mirror images within blocks, then neighbours that are ever closer.
         for mask in (2**stage - 1, *[2**bit for bit in reversed(range(stage - 1))]):
             partners = apply("bitwise_xor", positions, ops.host(mask))
-            others = ops.take(keys, partners), ops.take(labels, partners)
+            others = gathers.take(keys, partners), gathers.take(labels, partners)
             stays = apply("equal", _precedes(keys, labels, *others), apply("less", positions, partners))
             keys, labels = ops.where(stays, keys, others[0]), ops.where(stays, labels, others[1])
     return views.reshape(labels, shape)

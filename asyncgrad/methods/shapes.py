@@ -6,7 +6,7 @@ from math import prod
 from typing import Any, Self
 
 from asyncgrad.errors import InputTypeError, ShapeError
-from asyncgrad.ir import indexing, ops, views
+from asyncgrad.ir import gathers, indexing, ops, views
 from asyncgrad.ir.dtypes import I32
 from asyncgrad.methods.base import Axes, Base, Operand, as_node, axis_in, integer, integers, torch_keywords
 
@@ -179,7 +179,7 @@ class Shapes(Base):
         if axis is None:
             return self.flatten().take(indices, 0)
         picked = indices.node if isinstance(indices, Base) else indexing.from_host(indices)
-        ops.require_integers(picked)
+        gathers.require_integers(picked)
         return self._new(indexing.get(self.node, [slice(None)] * self._axis(axis) + [picked]))
 
     def take_along_axis(self, indices: Operand, axis: int = -1) -> Self:

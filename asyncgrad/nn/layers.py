@@ -5,7 +5,7 @@ from math import prod
 
 from asyncgrad.errors import InputError, ShapeError
 from asyncgrad.functional import layer_norm, rms_norm
-from asyncgrad.ir import ops
+from asyncgrad.ir import gathers, ops
 from asyncgrad.ir.dtypes import F32
 from asyncgrad.ir.node import Shape
 from asyncgrad.methods.base import integers
@@ -43,7 +43,7 @@ class Embedding(Module):
         return compressed(values, "int8" if dtype == "int4" else dtype)
 
     def forward(self, ids: Tensor) -> Tensor:
-        return Tensor.of(ops.gather(self.weight.node, ids.node)).astype(F32)
+        return Tensor.of(gathers.gather(self.weight.node, ids.node)).astype(F32)
 
     def as_linear(self, x: Tensor) -> Tensor:
         """The output layer of a model that ties it to its embedding."""

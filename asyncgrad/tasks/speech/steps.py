@@ -16,7 +16,7 @@ from asyncgrad.checkpoint.speech import DETECTED, SpeechSettings
 from asyncgrad.engine.jit import Capture, placeholder
 from asyncgrad.engine.realize import realize
 from asyncgrad.functional import concatenate, packed_attention, scatter, where
-from asyncgrad.ir import ops
+from asyncgrad.ir import gathers, ops
 from asyncgrad.ir.dtypes import BOOL, F32, I32, U32, Array, DType
 from asyncgrad.ir.node import Node, Variable
 from asyncgrad.nn import Module
@@ -104,7 +104,7 @@ class Steps(NamedTuple):
             slot = placeholder((1,), I32, device, one)
             heard = model.encode(Tensor.of(mel).swapaxes(1, 2))
             updates = {
-                pool: ops.scatter(pool, slot, new.reshape(1, *new.shape).node)
+                pool: gathers.scatter(pool, slot, new.reshape(1, *new.shape).node)
                 for pool, new in zip(audio, heard, strict=True)
             }
             return await Capture.record(backend, [mel, slot], [], updates)
@@ -122,7 +122,7 @@ class Steps(NamedTuple):
             chosen = Tensor.of(ops.sample(logits.node, greedy))
             updates = {old: new.reshape(*old.shape).node for old, new in zip(text, cache.text, strict=True)}
             remembered = concatenate([chosen[:, None], token, latest], 1)
-            updates[history] = ops.scatter(history, slot[:, 0].node, remembered.node)
+            updates[history] = gathers.scatter(history, slot[:, 0].node, remembered.node)
             return await Capture.record(backend, [feeds.node], [chosen.node], updates)
 
         sizes = sorted({0, 1, slots} if backend.is_gpu else {0, slots})  # 0 stands for the encoder.
