@@ -19,6 +19,7 @@ from asyncgrad import (
     UsageError,
     jit,
     nn,
+    scaled_dot_product_attention,
 )
 from asyncgrad.backends.webgpu import adapters
 
@@ -156,6 +157,14 @@ async def test_the_profile_has_each_kernel_and_copy(device, replayed, tmp_path):
     ]
     assert len(spans) == 4
     assert all(span["ph"] == "X" and span["ts"] >= 0 for span in spans)
+
+
+@pytest.mark.parametrize(("causal", "pairs"), [(False, 6 * 6), (True, 1 + 2 + 3 + 4 + 5 + 6)])
+async def test_the_profile_counts_the_keys_that_attention_sees(device, causal, pairs):
+    x = Tensor(np.ones((3, 6, 8)), device=device)
+    async with device.profile() as profile:
+        await jit(scaled_dot_product_attention)(x, x, x, is_causal=causal)
+    assert [event.flops for event in profile.events if "attention" in event.name] == [pairs * 3 * 2 * (8 + 8)]
 
 
 async def test_profiling_is_exclusive_and_ends_with_its_block(device):

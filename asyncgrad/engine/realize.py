@@ -10,16 +10,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from asyncgrad.engine.estimates import estimate, watched_ranges
 from asyncgrad.engine.schedule import Schedule, ScheduleItem, schedule
 from asyncgrad.errors import InputError, OutOfRangeError
 from asyncgrad.ir import ops
 from asyncgrad.ir.dtypes import BOOL, Array
-from asyncgrad.ir.kernel import Kernel, written
-from asyncgrad.ir.node import Node, Op, live
+from asyncgrad.ir.kernel import Kernel
+from asyncgrad.ir.node import Node, Op
 from asyncgrad.runtime.backend import Backend, Call
 from asyncgrad.runtime.buffer import PLAIN, Buffer, BufferSpec
 from asyncgrad.runtime.compiler import Program
-from asyncgrad.runtime.profile import Estimates, Label, Metadata
+from asyncgrad.runtime.profile import Label, Metadata
 
 CHUNK = 8 << 20  # Bytes in one copy to or from the host, which bounds staging memory.
 PACE = 32  # Items between pauses, in which other callers get a turn and a cancelled one stops.
@@ -41,8 +42,9 @@ class CompiledRunner(Runner):
         self.kernel, self.program = kernel, program
 
     async def __call__(self, buffers: Sequence[Buffer], layer: str) -> None:
-        source = partial(self.backend.compiler.disassemble, self.kernel)
-        label = Label(self.kernel, Metadata(self.kernel.name, layer), partial(estimate, self.kernel), source)
+        kernel = self.kernel
+        estimates, source = partial(estimate, kernel), partial(self.backend.compiler.disassemble, kernel)
+        label = Label(kernel, Metadata(kernel.name, layer), estimates, source, watched_ranges(kernel))
         call = Call(self.program, [self.backend.allocator.allocate(buffer) for buffer in buffers], label)
         if (recorded := capturing.get()) is None:
             self.backend.graph([call])(())
@@ -196,10 +198,3 @@ async def upload(backend: Backend, buffer: Buffer, array: Array, start: int = 0)
 
 def chunk_size(backend: Backend) -> int:
     return min(CHUNK, max(backend.allocator.room() // 4 & -1024, 1024))
-
-
-def estimate(kernel: Kernel, values: Sequence[int]) -> Estimates:
-    tables = {node.srcs[0]: node for node in kernel.find(Op.GATHER)}  # Only the rows picked are read.
-    touched = [tables.get(node, node) for node in (*kernel.find(Op.PARAM), *map(written, kernel.outputs))]
-    flops = sum(live(ops.flops(node), node.rows, values) for node in kernel.nodes)
-    return Estimates(flops, sum(live(node.nbytes, node.rows, values) for node in touched))

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import lru_cache
 from functools import reduce as fold
-from math import inf, prod
+from math import inf
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -293,12 +293,3 @@ def sample(logits: Node, settings: Node) -> Node:
     logit plus Gumbel noise, which is a hash of the seed, the position and the token alone.
     """
     return Node(Op.SAMPLE, (logits, settings), None, logits.shape[:1], I32, logits.rows)
-
-
-def flops(node: Node) -> int:
-    """The arithmetic in one node, for the profiler. Attention's depends on its ranges, and is left out."""
-    if node.op is Op.MATMUL:
-        return 2 * node.size * node.srcs[0].shape[-1]
-    if node.op in (Op.REDUCE, Op.SEGMENT, Op.SAMPLE):
-        return prod(node.srcs[0].shape)
-    return node.size if node.op is Op.MAP else 0

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+from asyncgrad.ir.dtypes import Array
+
 
 class Estimates(NamedTuple):
     flops: int = 0
@@ -19,13 +21,21 @@ class Metadata(NamedTuple):
     layer: str = ""
 
 
+class Watched(NamedTuple):
+    """The first bytes of one of a call's buffers, which say how much work it does."""
+
+    place: int = 0
+    nbytes: int = 0
+
+
 class Label(NamedTuple):
     """What the profiler says about one call."""
 
     kernel: Hashable
     metadata: Metadata
-    estimates: Callable[[Sequence[int]], Estimates]  # Given the values of the variables.
+    estimates: Callable[[Sequence[int], Array], Estimates]  # Given the variables, and the bytes of `watched`.
     source: Callable[[], str]
+    watched: Watched = Watched()
 
 
 @dataclass(frozen=True)
@@ -47,8 +57,11 @@ class Profile:
     sources: dict[Hashable, Callable[[], str]] = field(default_factory=dict)
     busy_until: float = 0
 
-    def add_kernel(self, label: Label, values: Sequence[int], start: float, duration: float) -> None:
-        self.events.append(ProfileEvent("kernel", *label.metadata, start, duration, *label.estimates(values)))
+    def add_kernel(
+        self, label: Label, values: Sequence[int], watched: Array, start: float, duration: float
+    ) -> None:
+        estimates = label.estimates(values, watched)
+        self.events.append(ProfileEvent("kernel", *label.metadata, start, duration, *estimates))
         self.sources.setdefault(label.kernel, label.source)
         self.busy_until = start + duration
 

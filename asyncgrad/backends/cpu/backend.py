@@ -147,7 +147,8 @@ class CPUBackend(Backend):
                     start = time.perf_counter()
                     self._run(program, blocks, memories, values)
                     if profile:
-                        profile.add_kernel(label, values, start, time.perf_counter() - start)
+                        watched = memories[label.watched.place][: label.watched.nbytes]
+                        profile.add_kernel(label, values, watched, start, time.perf_counter() - start)
 
             self.enqueue(run)
 

@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from functools import partial
+from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from asyncgrad.backends.webgpu import native
 from asyncgrad.backends.webgpu.adapters import TIMESTAMPS
 from asyncgrad.backends.webgpu.compiler import WebGPUProgram
 from asyncgrad.backends.webgpu.wgsl.shader import Launch
+from asyncgrad.ir.dtypes import U8
 from asyncgrad.runtime.allocator import ALIGNMENT
 from asyncgrad.runtime.backend import Call
 from asyncgrad.runtime.buffer import Buffer, round_up, size_class
@@ -85,33 +87,35 @@ class WebGPUGraph:
                 self._spares.append(self._backend.encoders.submit(self._encoding()))
 
     def _time(self, places: range, values: Sequence[int], profile: Profile) -> None:
-        backend, device, encoder = self._backend, self._backend.device, self._backend.queue.encoder
-        if TIMESTAMPS not in device.features:  # The table still lists what ran.
-            for place in places:
-                encoder.dispatch(self._dispatches[self._spans[place]], self._grids[self._spans[place]])
-                profile.add_kernel(self._calls[place].label, values, time.perf_counter(), 0)
-            return
-        queries = device.create_query_set(type="timestamp", count=2 * len(places))
-        for number, place in enumerate(places):
-            encoder.time(
-                self._dispatches[self._spans[place]], self._grids[self._spans[place]], queries, 2 * number
-            )
-        stamps = backend.allocator.allocate(Buffer(8 * queries.count))
-        encoder.resolve(queries, stamps.handle)
-        submitted = time.perf_counter()
+        backend, device = self._backend, self._backend.device
+        calls, timed = self._calls[places.start : places.stop], TIMESTAMPS in device.features
+        queries = device.create_query_set(type="timestamp", count=2 * len(calls)) if timed else None
+        # One read brings back two timestamps for each call, then a copy of each buffer that a label watches.
+        cuts = list(accumulate([call.label.watched.nbytes for call in calls], initial=16 * len(calls)))
+        notes, encoder = backend.allocator.allocate(Buffer(cuts[-1])), backend.queue.encoder
+        for number, (_, buffers, label) in enumerate(calls):
+            span, (place, size) = self._spans[places[number]], label.watched
+            if queries:
+                encoder.time(self._dispatches[span], self._grids[span], queries, 2 * number)
+            else:  # The table still lists what ran.
+                encoder.dispatch(self._dispatches[span], self._grids[span])
+            if size:
+                backend.allocator.transfer(Buffer(size).attach(notes, cuts[number]), buffers[place], size)
+        if queries:
+            encoder.resolve(queries, notes.handle)
+        submitted, period = time.perf_counter(), native.timestamp_period(device) if timed else 0.0
 
         def record(done: "asyncio.Future[Any]") -> None:
             if not done.cancelled() and not done.exception():
-                ticks = done.result()
+                stamps, *watched = np.split(done.result(), cuts[:-1])
+                ticks = stamps.view(np.int64).reshape(-1, 2)
                 # The GPU has its own clock, so place this work after its submit and after the work before it.
-                times = (ticks - ticks[0]) * native.timestamp_period(device) + max(
-                    submitted, profile.busy_until
-                )
-                for place, (start, end) in zip(places, times.reshape(-1, 2).tolist(), strict=True):
-                    profile.add_kernel(self._calls[place].label, values, start, end - start)
+                times = (ticks - ticks[0, 0]) * period + max(submitted, profile.busy_until)
+                for call, seen, (start, end) in zip(calls, watched, times.tolist(), strict=True):
+                    profile.add_kernel(call.label, values, seen, start, end - start)
 
         backend.profile = None  # The profiler's own read is not one of the user's downloads.
         try:
-            backend.allocator.copyout(stamps, 0, queries.count, np.dtype(np.int64)).add_done_callback(record)
+            backend.allocator.copyout(notes, 0, cuts[-1], U8).add_done_callback(record)
         finally:
             backend.profile = profile

@@ -42,7 +42,7 @@ class Stopwatch:
             variables = self._zeros(4 * MAX_VARIABLES)
             self._backend.allocator.copyin(variables, 0, np.array(values, U32))
             sets = self._operands(kernel, values)
-            label = Label(None, Metadata("tuning"), lambda _: Estimates(), str)
+            label = Label(None, Metadata("tuning"), lambda *_: Estimates(), str)
             scratch, runs = [self._zeros(MAX_SCRATCH)], []
             for program in programs:
                 calls = [Call(program, buffers + scratch * bool(program.scratch), label) for buffers in sets]
