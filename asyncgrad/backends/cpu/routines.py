@@ -8,7 +8,6 @@ from asyncgrad.ir.dtypes import F32, I32, U8, U32, Array, DType
 from asyncgrad.ir.formulas import ERFC, ERFC_SLOPE, HASH_STEPS
 from asyncgrad.ir.ops import SAMPLING
 
-BLOCK = 1 << 15  # Elements whose temporaries all fit in a core's cache.
 QUERY_BLOCK = 256  # Keeps attention's memory linear in the length.
 FEW_ROWS = 128
 
@@ -33,24 +32,21 @@ def matmul(a: Array, b: Array) -> Array:
 
 
 def gelu(x: Array) -> Array:
-    """max(x, 0) - |x| erfc(|x| / sqrt 2) / 2, in place and in blocks, since NumPy has no erf."""
-    flat = x.reshape(-1)
-    result = np.maximum(flat, 0)
-    for start in range(0, flat.size, BLOCK):
-        size = np.minimum(np.abs(flat[start : start + BLOCK]), 10)
-        t = size * (ERFC_SLOPE * 0.5**0.5)
-        t += 1
-        np.reciprocal(t, out=t)
-        tail = t * (ERFC[-1] / 2)
-        for coefficient in ERFC[-2::-1]:
-            tail += coefficient / 2
-            tail *= t
-        tail *= size
-        size *= size
-        size *= -0.5
-        tail *= np.exp(size, out=size)
-        result[start : start + BLOCK] -= tail
-    return result.reshape(x.shape)
+    """max(x, 0) - |x| erfc(|x| / sqrt 2) / 2, mostly in place, since NumPy has no erf."""
+    size = np.abs(x.reshape(-1)).clip(0, 10)  # With both bounds, clip is far faster than minimum.
+    t = size * (ERFC_SLOPE * 0.5**0.5)
+    t += 1
+    np.reciprocal(t, out=t)
+    tail = t * (ERFC[-1] / 2)
+    for coefficient in ERFC[-2::-1]:
+        tail += coefficient / 2
+        tail *= t
+    tail *= size
+    size *= size
+    size *= -0.5
+    tail *= np.exp(size, out=size)
+    result: Array = x.clip(0, np.inf) - tail.reshape(x.shape)
+    return result
 
 
 def dequantize(bits: int, packed: Array, scales: Array) -> Array:
@@ -76,13 +72,16 @@ def attention(scale: float, q: Array, k: Array, v: Array, ranges: Array, bias: A
             if (length := keys.stop - keys.start) <= 0:
                 continue
             queries = (q[rows] * F32.type(scale)).swapaxes(0, 1).reshape(kv_heads, -1, q.shape[2])
-            scores = (queries @ k[keys].transpose(1, 2, 0)).reshape(heads, count, length)
+            columns = k[keys].transpose(1, 2, 0)
+            if count > k.shape[2]:  # BLAS has a quick path for small products, but not for transposed ones.
+                columns = np.ascontiguousarray(columns)
+            scores = (queries @ columns).reshape(heads, count, length)
             if bias is not None:
                 scores += bias[rows, :, :length].swapaxes(0, 1)
             if ends[rows].min() < keys.stop:
                 np.copyto(scores, -np.inf, where=np.arange(keys.start, keys.stop) >= ends[rows, None])
             scores -= np.maximum(scores.max(-1, keepdims=True), -3e38)
-            totals = np.exp(scores, out=scores).sum(-1, keepdims=True)
+            totals = np.einsum("hqk->hq", np.exp(scores, out=scores))[..., None]
             mixed = (scores.reshape(kv_heads, -1, length) @ v[keys].swapaxes(0, 1)).reshape(heads, count, -1)
             result[rows] = (mixed / np.maximum(totals, 1e-30)).swapaxes(0, 1)
     return result
