@@ -64,6 +64,7 @@ class Products:
         self.rows = Extent(product.shape[-2], None if self.batched else product.rows)
         self.depth = self.left.shape[-1]
         self.sides = max(branch.sides for branch in self.branches)
+        self._widths = [branch.columns * branch.sides for branch in self.branches]
         self.buffers = len(kernel.results) + len(kernel.find(Op.PARAM))
         weights = views.layout(product.srcs[1])[0]
         bits = weights.arg if weights.op is Op.DEQUANTIZE else 8 * weights.dtype.itemsize
@@ -72,7 +73,7 @@ class Products:
 
     def blocks(self, columns: int) -> list[int]:
         """For each branch, how many blocks of that many dot products one of its rows takes."""
-        return [ceil_div(branch.columns * branch.sides, columns) for branch in self.branches]
+        return [ceil_div(width, columns) for width in self._widths]
 
     def count(self, live_rows: int, rows: int, columns: int) -> int:
         """How many blocks of `rows` by `columns` dot products there are."""

@@ -113,12 +113,10 @@ def _tiles(products: Products, target: Target) -> Iterator[Tile]:
     for tile in () if products.has_norm else TILES:
         if not tile.thread_columns % (4 * products.sides):
             yield tile
-            steps = ceil_div(products.depth, tile.depth)
-            for parts in PARTS if products.buffers < target.buffers else ():
-                shared = tile._replace(parts=parts)
-                few = tile.blocks(products) * parts <= 8 * target.cores
-                if few and not steps % parts and shared.scratch_bytes(products) <= MAX_SCRATCH:
-                    yield shared
+            steps, most = ceil_div(products.depth, tile.depth), 8 * target.cores // tile.blocks(products)
+            shared = [tile._replace(parts=parts) for parts in PARTS if parts <= most and not steps % parts]
+            if products.buffers < target.buffers:  # The parts meet in one more.
+                yield from (each for each in shared if each.scratch_bytes(products) <= MAX_SCRATCH)
 
 
 def _splits(products: Products) -> Iterator[Split]:
