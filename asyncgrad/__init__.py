@@ -24,8 +24,9 @@ from asyncgrad.errors import (
 if TYPE_CHECKING:
     from asyncgrad import nn
     from asyncgrad.checkpoint.weights import load_safetensors
+    from asyncgrad.contraction import einsum
     from asyncgrad.convolution import conv1d, conv2d
-    from asyncgrad.creation import arange, eye, full, full_like, ones, ones_like, zeros, zeros_like
+    from asyncgrad.creation import arange, eye, full, full_like, linspace, ones, ones_like, zeros, zeros_like
     from asyncgrad.device import Device
     from asyncgrad.functional import (
         cat,
@@ -103,12 +104,14 @@ __all__ = [
     "concatenate",
     "conv1d",
     "conv2d",
+    "einsum",
     "eye",
     "from_wgpu",
     "full",
     "full_like",
     "jit",
     "layer_norm",
+    "linspace",
     "load_safetensors",
     "matmul",
     "max_pool1d",
@@ -163,10 +166,12 @@ _HOMES = {
     "arange": "creation",
     "cat": "functional",
     "concatenate": "functional",
+    "einsum": "contraction",
     "eye": "creation",
     "full": "creation",
     "full_like": "creation",
     "layer_norm": "functional",
+    "linspace": "creation",
     "matmul": "functional",
     "maximum": "functional",
     "minimum": "functional",

@@ -1,16 +1,17 @@
-"""Tensors that are made from a few numbers, and take no memory until they are needed."""
+"""Tensors that are made from a few numbers."""
 
 from collections.abc import Sequence
 from math import ceil, isfinite
 from numbers import Integral, Real
 
+import numpy as np
 from numpy.typing import DTypeLike
 
 from asyncgrad.device import DeviceLike
 from asyncgrad.errors import InputError, InputTypeError, ShapeError
 from asyncgrad.ir import ops
 from asyncgrad.ir.dtypes import F32, I32, U32, as_dtype, narrow
-from asyncgrad.methods.base import integers
+from asyncgrad.methods.base import integer, integers
 from asyncgrad.tensor import Operand, Tensor
 
 
@@ -74,7 +75,26 @@ def arange(
     return Tensor(values, dtype=kind, device=device)
 
 
-def eye(
-    rows: int, columns: int | None = None, *, dtype: DTypeLike = F32, device: DeviceLike | None = None
+def linspace(
+    start: float,
+    stop: float,
+    num: int = 50,
+    endpoint: bool = True,
+    *,
+    dtype: DTypeLike = F32,
+    device: DeviceLike | None = None,
 ) -> Tensor:
-    return ones(rows, rows if columns is None else columns, dtype=dtype, device=device).tril().triu()
+    if integer(num) < 0:
+        raise ShapeError(f"cannot space out {num} values")
+    return Tensor(np.linspace(start, stop, num, endpoint, dtype=as_dtype(dtype)), device=device)
+
+
+def eye(
+    rows: int,
+    columns: int | None = None,
+    k: int = 0,
+    *,
+    dtype: DTypeLike = F32,
+    device: DeviceLike | None = None,
+) -> Tensor:
+    return ones(rows, rows if columns is None else columns, dtype=dtype, device=device).tril(k).triu(k)

@@ -9,7 +9,7 @@ import numpy as np
 from asyncgrad.errors import InputError, InputTypeError, ShapeError
 from asyncgrad.ir import gathers, ops, views
 from asyncgrad.ir.dtypes import BOOL, FLOATS, promote
-from asyncgrad.methods.base import Axes, as_node, as_pair, axis_in, torch_keywords
+from asyncgrad.methods.base import as_node, as_pair, axis_in, integers, torch_keywords
 from asyncgrad.tensor import Operand, Tensor
 
 
@@ -82,18 +82,40 @@ def pad(
     return x
 
 
-def layer_norm(x: Operand, eps: float = 1e-5, *, axis: Axes = -1) -> Tensor:
+def layer_norm(
+    x: Operand,
+    normalized_shape: int | Sequence[int] | None = None,
+    weight: "Operand | None" = None,
+    bias: "Operand | None" = None,
+    eps: float = 1e-5,
+) -> Tensor:
+    """Over the last axes, which have `normalized_shape`. By default that is the last axis alone."""
     wide = (x := Tensor(x))._widened()
-    return x._rounded(rms_norm(wide - wide.mean(axis, keepdims=True), eps, axis=axis))
+    centred = wide - wide.mean(_last_axes(x, normalized_shape), keepdims=True)
+    scaled = rms_norm(centred, normalized_shape, weight, eps)
+    return x._rounded(scaled if bias is None else scaled + bias)
 
 
-def rms_norm(x: Operand, eps: float = 1e-6, *, axis: Axes = -1) -> Tensor:
+def rms_norm(
+    x: Operand,
+    normalized_shape: int | Sequence[int] | None = None,
+    weight: "Operand | None" = None,
+    eps: float = 2**-23,
+) -> Tensor:
     wide = (x := Tensor(x))._widened()
-    return x._rounded(wide * ((wide * wide).mean(axis, keepdims=True) + eps).rsqrt())
+    normed = wide * ((wide * wide).mean(_last_axes(x, normalized_shape), keepdims=True) + eps).rsqrt()
+    return x._rounded(normed if weight is None else normed * weight)
+
+
+def _last_axes(x: Tensor, given: int | Sequence[int] | None) -> range:
+    shape = x.shape[-1:] if given is None else integers([given])
+    if x.shape[-len(shape) :] != shape:
+        raise ShapeError(f"an input of shape {x.shape} does not end in the norm's shape, {shape}")
+    return range(-len(shape), 0)
 
 
 @torch_keywords
-def normalize(x: Operand, p: float = 2, axis: int = -1, eps: float = 1e-12) -> Tensor:
+def normalize(x: Operand, p: float = 2, axis: int = 1, eps: float = 1e-12) -> Tensor:
     """Scale each vector along an axis to a norm of 1."""
     wide = (x := Tensor(x))._widened()
     return x._rounded(wide / wide.norm(p, axis, keepdims=True).maximum(eps))

@@ -132,7 +132,11 @@ async def test_functions_have_a_small_relative_error(check, case):
     edge[:-2].softmax(), edge[:1].logsumexp() -> softmax(edge[:-2]), -np.inf
     x.log_softmax(0), x.logsumexp((0, 1)) -> np.log(softmax(x, 0)), np.log(np.exp(x).sum((0, 1)))
     xp.layer_norm(x) -> (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + 1e-5)
-    xp.rms_norm(x, 0.5, axis=0) -> x / np.sqrt((x * x).mean(0) + 0.5)
+    xp.layer_norm(y, (4, 5), y, 1) -> (y - y.mean()) / np.sqrt(y.var() + 1e-5) * y + 1
+    xp.rms_norm(x, [5], y[0], 0.5) -> x / np.sqrt((x * x).mean(-1, keepdims=True) + 0.5) * y[0]
+    xp.normalize(x) -> x / np.linalg.norm(x, axis=1, keepdims=True)
+    x.round(2), (x * 99).round(decimals=-1), ints.round(1), y.cumprod(1), pixels[1:4].cumprod()
+    ints[3:].sum(dtype="float32"), pixels.sum(dtype="uint8"), half.mean(0, dtype="f4"), mask.cumsum(0, "f4")
     x.cumsum(1), long.cumsum(), mask.cumsum(0)
     long.tile(1, 30).sum(1), long.tile(30).max() -> long.sum(1) * 30, long.max()
     (half * 0 + 1).tile(999).sum() -> np.float16(15 * 999)
@@ -141,6 +145,17 @@ async def test_functions_have_a_small_relative_error(check, case):
 """)
 async def test_reductions_and_products(check, case):
     await check(case, rtol=1e-5, atol=1e-5)
+
+
+@cases("""
+    xp.einsum("bij,kj->bik", x, y), xp.einsum("bij,bkj", x, x), xp.einsum("i,j", y[0], y[:, 0])
+    xp.einsum("...ij,...ij->...i", x, y), xp.einsum("...i,...i->...", x[:, :1], y), xp.einsum("b...->...b", x)
+    xp.einsum("ii", y[:, :4]), xp.einsum("iji->ji", x[..., :3]), xp.einsum("iii->i", x[:, :3, :3])
+    xp.einsum("ij,kj,bkl->lb", y, y, x), xp.einsum("ij,->", y, one), xp.einsum("ij,jk", ids, ids)
+    xp.einsum("ij,kj", empty, y), xp.einsum("ij,ik", empty, empty), xp.einsum("ij->j", mask)
+""")
+async def test_einsum(check, case):
+    await check(case, rtol=1e-5, atol=1e-4)
 
 
 @cases("""
@@ -166,6 +181,9 @@ async def test_orders_are_stable_and_put_nan_last(check, case):
     y.unsqueeze(1).expand(-1, 2, -1), x.moveaxis(0, -1) -> y[:, None].repeat(2, 1), np.moveaxis(x, 0, -1)
     y.repeat(2, 0), y.tile(2, 1, 3), y.flip(0) -> y.repeat(2, 0), np.tile(y, (2, 1, 3)), y[::-1]
     y.roll(7), y.roll(-1, 0) -> np.roll(y, 7), np.roll(y, -1, 0)
+    y.diagonal(), x.diagonal(-1, 2, 1), y[::-1].diagonal(2), y.diagonal(9), x.ravel(), xp.eye(3, k=1)
+    *ids.unbind(dim=1), y.flip(dims=[0]), y.triu(diagonal=1) -> *ids.T, y[::-1], np.triu(y, 1)
+    xp.linspace(-1, 1, 9), xp.linspace(0, 9, 4, endpoint=False, dtype="int32")
     x.tril(), y.triu(1) -> np.tril(x), np.triu(y, 1)
     *y.split(2), *y.split([1], 1), *y.chunk(2, 1) -> y[:2], y[2:], y[:, :1], y[:, 1:], y[:, :3], y[:, 3:]
     *ids, *y.split(np.array([1, 3])) -> *ids, y[:1], y[1:3], y[3:]
@@ -250,6 +268,17 @@ async def test_values_are_narrowed_on_the_way_in(device, values, dtype):
         ("y += x", ShapeError, "(3, 4, 5) cannot go into a tensor of shape (4, 5)"),
         ("x.transpose(0, 1)", ShapeError, "swapaxes"),
         ("y.split(3)", ShapeError, "(4, 5)"),
+        ("y.split(2, dim=0)", InputTypeError, "not sizes"),
+        ("y.max(dim=0)", InputTypeError, "amax"),
+        ("y.var(1, unbiased=False)", InputTypeError, "ddof"),
+        ("y.sum(0, 'float32')", InputTypeError, "dtype="),
+        ("y.sum(axis=0, dim=1)", InputTypeError, "twice"),
+        ("ints.round(-1)", InputError, "floats"),
+        ("xp.layer_norm(y, 4)", ShapeError, "(4, 5) does not end in the norm's shape, (4,)"),
+        ("xp.einsum('ij,jk', y, y)", ShapeError, "(4, 5), (4, 5)"),
+        ("xp.einsum('ij', x)", ShapeError, "(3, 4, 5)"),
+        ("xp.einsum('ij->ik', y)", InputError, "label"),
+        ("xp.einsum('i.j', y)", InputError, "not an einsum"),
         ("y.topk(6)", ShapeError, "(4, 5)"),
         ("empty.max(0)", ShapeError, "empty axis"),
         ("xp.pad(y, -1)", ShapeError, "(4, 5)"),

@@ -53,7 +53,7 @@ async def test_any_plan_runs_merged_products(monkeypatch, kind, rows, seed):
     device = await with_random_plans(monkeypatch, kind, seed)
     x = normal(rows, 72)
     weights = [normal(count, 72).astype(ml_dtypes.bfloat16) for count in (48, 40, 40, 24)]
-    normed = rms_norm(Tensor(x, device=device), 1e-6)
+    normed = rms_norm(Tensor(x, device=device), eps=1e-6)
     q, gate, up, v = (normed @ Tensor(weight).T for weight in weights)
     heads = q.reshape(rows, 3, 16)
     nodes = [(heads + 2 * heads.swap_halves()).node, (gate.relu() * up).node, v.node]

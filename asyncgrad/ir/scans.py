@@ -11,14 +11,15 @@ MAX_PAIRS = 1 << 23  # Comparing every pair takes two kernels, and is the quicke
 SHORT_ROW = 16  # Rows this short are quickest that way however many there are.
 
 
-def cumsum(x: Node, axis: int) -> Node:
-    """Each step adds the totals from twice as far back."""
+def running(name: str, x: Node, axis: int) -> Node:
+    """Running sums or products. Each step takes in the totals from twice as far back."""
     dtype = {BOOL: I32, U8: U32}.get(x.dtype, x.dtype)
     total, length, distance = ops.cast(x, F32 if dtype in FLOATS else dtype), x.shape[axis], 1
+    neutral = ops.const(ops.identity(name, dtype), total.dtype)
     while distance < length:
         earlier = indexing.get(total, [slice(None)] * axis + [slice(-distance)])
         widths = [(distance * (place == axis), 0) for place in range(len(x.shape))]
-        total = apply("add", total, views.pad(earlier, widths, ops.const(0, total.dtype)))
+        total = apply(name, total, views.pad(earlier, widths, neutral))
         distance *= 2
     return ops.cast(total, dtype)
 

@@ -121,6 +121,13 @@ def select(x: Node, ranges: Sequence[range]) -> Node:
     return _view(x, base, tuple(map(len, ranges)), steps, offset)
 
 
+def diagonal(x: Node) -> Node:
+    """Of the last two axes."""
+    require_rows_first(x, len(x.shape) > 2)
+    base, (*strides, down, across), offset = layout(x)
+    return _view(x, base, (*x.shape[:-2], min(x.shape[-2:])), [*strides, down + across], offset)
+
+
 def windows(x: Node, axis: int, size: int, step: int, dilation: int = 1) -> Node:
     """Sliding windows: `axis` counts them, and a new last axis runs along each."""
     span = (size - 1) * dilation + 1
@@ -152,10 +159,8 @@ def concat(parts: Sequence[Node], axis: int) -> Node:
     first = parts[0]
     before, after = first.shape[:axis], first.shape[axis + 1 :]
     for part in parts:
-        if len(part.shape) != len(first.shape) or (part.shape[:axis], part.shape[axis + 1 :]) != (
-            before,
-            after,
-        ):
+        others = part.shape[:axis], part.shape[axis + 1 :]
+        if len(part.shape) != len(first.shape) or others != (before, after):
             raise ShapeError(f"cannot join shapes {first.shape} and {part.shape} along axis {axis}")
         require_rows_first(part, axis > 0)
     parts = [part for part in parts if part.shape[axis]] or [first]

@@ -9,7 +9,7 @@ import numpy as np
 from asyncgrad.errors import InputError, InputTypeError, ShapeError
 from asyncgrad.ir import ops
 from asyncgrad.ir.dtypes import BOOL, F32, FLOATS
-from asyncgrad.methods.base import Base, Operand, as_node, as_pair
+from asyncgrad.methods.base import Base, Operand, as_node, as_pair, integer
 
 T = TypeVar("T", bound="Arithmetic")
 
@@ -101,13 +101,24 @@ class Arithmetic(Base):
 
     __neg__, __invert__ = _unary("negative"), _unary("invert")
     __abs__ = abs = _unary("absolute")
-    floor, ceil, trunc, round = _unary("floor"), _unary("ceil"), _unary("trunc"), _unary("rint")
+    floor, ceil, trunc, _rint = _unary("floor"), _unary("ceil"), _unary("trunc"), _unary("rint")
     exp, log, sqrt, rsqrt = _unary("exp"), _unary("log"), _unary("sqrt"), _unary("rsqrt")
     sin, cos, tanh, isnan = _unary("sin"), _unary("cos"), _unary("tanh"), _unary("isnan")
     maximum, minimum = _binary("maximum"), _binary("minimum")
 
     def __pos__(self) -> Self:
         return self._new(self.node)
+
+    def round(self, decimals: int = 0) -> Self:
+        """Halves go to the even neighbour."""
+        if not integer(decimals) or (self.dtype not in FLOATS and decimals > 0):
+            return self._rint()
+        if self.dtype not in FLOATS or abs(decimals) > 38:
+            raise InputError(
+                f"cannot round {self.dtype} to {decimals} decimals; it takes floats, and -38 to 38"
+            )
+        x, scale = self._widened(), 10.0 ** abs(decimals)
+        return self._rounded((x * scale)._rint() / scale if decimals > 0 else (x / scale)._rint() * scale)
 
     def isinf(self) -> Self:
         return self._widened().abs()._equal(inf)

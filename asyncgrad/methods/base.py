@@ -19,7 +19,7 @@ Axes: TypeAlias = int | Sequence[int] | None
 P = ParamSpec("P")
 T = TypeVar("T")
 
-NUMPY_KEYWORDS = {"dim": "axis", "keepdim": "keepdims"}
+NUMPY_KEYWORDS = {"dim": "axis", "dims": "axis", "keepdim": "keepdims", "diagonal": "k"}
 
 
 class Base:
@@ -48,8 +48,15 @@ class Base:
     def size(self) -> int:
         return self.node.size
 
+    @property
+    def nbytes(self) -> int:
+        return self.node.nbytes
+
     def astype(self, dtype: DTypeLike) -> Self:
         return self._new(ops.cast(self.node, as_dtype(dtype)))
+
+    def _as(self, dtype: DTypeLike | None) -> Self:
+        return self if dtype is None else self.astype(dtype)
 
     def _widened(self) -> Self:
         """In f32, so that a formula of several steps neither overflows nor rounds on the way."""
@@ -99,7 +106,7 @@ def integer(value: Any) -> int:
 
 def integers(values: Sequence[Any]) -> Shape:
     """From f(2, 3) or f((2, 3)) alike."""
-    if len(values) == 1 and isinstance(values[0], Iterable) and not isinstance(values[0], Base):
+    if len(values) == 1 and isinstance(values[0], Iterable) and not isinstance(values[0], Base | str):
         values = np.atleast_1d(values[0]).tolist() if isinstance(values[0], np.ndarray) else list(values[0])
     return tuple(map(integer, values))
 
@@ -117,6 +124,26 @@ def torch_keywords(function: Callable[P, T]) -> Callable[P, T]:
 
     @wraps(function)
     def renaming(*args: Any, **options: Any) -> T:
-        return function(*args, **{NUMPY_KEYWORDS.get(name, name): value for name, value in options.items()})
+        renamed = {NUMPY_KEYWORDS.get(name, name): value for name, value in options.items()}
+        if len(renamed) < len(options):
+            raise InputTypeError(f"{list(options)} name one option twice")
+        return function(*args, **renamed)
 
     return renaming
+
+
+def unlike_torch(advice: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
+    """Refuse PyTorch's keywords, which show that the caller expects its meaning of a function."""
+
+    def decorate(function: Callable[P, T]) -> Callable[P, T]:
+        @wraps(function)
+        def refusing(*args: Any, **options: Any) -> T:
+            if foreign := options.keys() & {*NUMPY_KEYWORDS, "unbiased", "correction"}:
+                raise InputTypeError(
+                    f"{function.__name__} follows NumPy, and has no {min(foreign)}=; {advice}"
+                )
+            return function(*args, **options)
+
+        return refusing
+
+    return decorate

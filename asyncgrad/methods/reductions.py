@@ -3,15 +3,19 @@
 from math import inf, prod
 from typing import Generic, NamedTuple, Self, TypeVar
 
-from asyncgrad.errors import InputError, ShapeError
+from numpy.typing import DTypeLike
+
+from asyncgrad.errors import InputError, InputTypeError, ShapeError
 from asyncgrad.ir import ops, scans, views
 from asyncgrad.ir.dtypes import BOOL
 from asyncgrad.ir.node import Node
-from asyncgrad.methods.base import Axes, Operand, as_node, integer, torch_keywords
+from asyncgrad.methods.base import Axes, Operand, as_node, integer, torch_keywords, unlike_torch
 from asyncgrad.methods.formulas import Formulas
 from asyncgrad.methods.shapes import Shapes
 
 T = TypeVar("T")
+
+BESSEL = "use axis= and keepdims=, with ddof=1 for PyTorch's default"
 
 
 class TopK(NamedTuple, Generic[T]):
@@ -34,6 +38,10 @@ class Reductions(Formulas, Shapes):
 
     def _shrunk(self, result: Node, axis: Axes, keepdims: bool) -> Self:
         """Gives its shape to a result that has one element for each of `_rows`."""
+        if keepdims not in (False, True):  # NumPy has dtype in this place.
+            raise InputTypeError(
+                f"keepdims must be True or False, not {keepdims!r}; name a dtype with dtype="
+            )
         axes = self._axes(axis)
         ones = tuple([1 if place in axes else size for place, size in enumerate(self.shape)])
         return self._new(views.reshape(result, ones if keepdims else result.shape[:-1]))
@@ -42,17 +50,18 @@ class Reductions(Formulas, Shapes):
         return self._shrunk(ops.reduce(name, self._rows(axis)), axis, keepdims)
 
     @torch_keywords
-    def sum(self, axis: Axes = None, keepdims: bool = False) -> Self:
-        return self._reduce("add", axis, keepdims)
+    def sum(self, axis: Axes = None, keepdims: bool = False, *, dtype: DTypeLike | None = None) -> Self:
+        return self._as(dtype)._reduce("add", axis, keepdims)._as(dtype)
 
     @torch_keywords
-    def prod(self, axis: Axes = None, keepdims: bool = False) -> Self:
-        return self._reduce("multiply", axis, keepdims)
+    def prod(self, axis: Axes = None, keepdims: bool = False, *, dtype: DTypeLike | None = None) -> Self:
+        return self._as(dtype)._reduce("multiply", axis, keepdims)._as(dtype)
 
+    @unlike_torch("use amax for the values and argmax for the indices")
     def max(self, axis: Axes = None, keepdims: bool = False) -> Self:
-        """The values alone. PyTorch's `max(dim=)` gives indices too: see `topk`."""
         return self._reduce("maximum", axis, keepdims)
 
+    @unlike_torch("use amin for the values and argmin for the indices")
     def min(self, axis: Axes = None, keepdims: bool = False) -> Self:
         return self._reduce("minimum", axis, keepdims)
 
@@ -67,15 +76,18 @@ class Reductions(Formulas, Shapes):
         return ~(~self.astype(BOOL)).any(axis, keepdims)
 
     @torch_keywords
-    def mean(self, axis: Axes = None, keepdims: bool = False) -> Self:
-        return self._rounded(self._widened().sum(axis, keepdims) / self._count(axis))
+    def mean(self, axis: Axes = None, keepdims: bool = False, *, dtype: DTypeLike | None = None) -> Self:
+        x = self._as(dtype)
+        return x._rounded(x._widened().sum(axis, keepdims) / self._count(axis))._as(dtype)
 
+    @unlike_torch(BESSEL)
     def var(self, axis: Axes = None, *, ddof: int = 0, keepdims: bool = False) -> Self:
-        """Divides by the count less `ddof`. PyTorch's default is ddof=1."""
+        """Divides by the count less `ddof`."""
         x = self._widened()
         squares = (x - x.mean(axis, keepdims=True)).square()
         return self._rounded(squares.sum(axis, keepdims) / max(self._count(axis) - ddof, 0))
 
+    @unlike_torch(BESSEL)
     def std(self, axis: Axes = None, *, ddof: int = 0, keepdims: bool = False) -> Self:
         return self._rounded(self._widened().var(axis, ddof=ddof, keepdims=keepdims).sqrt())
 
@@ -95,7 +107,7 @@ class Reductions(Formulas, Shapes):
         return self.max(axis, keepdims=True) if self.size else self.sum(axis, keepdims=True)
 
     @torch_keywords
-    def softmax(self, axis: int = -1) -> Self:
+    def softmax(self, axis: Axes = -1) -> Self:
         x = self._widened()
         weights = (x - x._peak(axis)).exp()
         return self._rounded(weights / weights.sum(axis, keepdims=True))
@@ -123,10 +135,17 @@ class Reductions(Formulas, Shapes):
     def argmin(self, axis: int | None = None, keepdims: bool = False) -> Self:
         return self._shrunk(scans.first_extreme("minimum", self._rows(axis)), axis, keepdims)
 
-    @torch_keywords
-    def cumsum(self, axis: int | None = None) -> Self:
+    def _running(self, name: str, axis: int | None) -> Self:
         x, axis = (self.flatten(), 0) if axis is None else (self, self._axis(axis))
-        return self._new(scans.cumsum(x.node, axis))
+        return self._new(scans.running(name, x.node, axis))
+
+    @torch_keywords
+    def cumsum(self, axis: int | None = None, dtype: DTypeLike | None = None) -> Self:
+        return self._as(dtype)._running("add", axis)._as(dtype)
+
+    @torch_keywords
+    def cumprod(self, axis: int | None = None, dtype: DTypeLike | None = None) -> Self:
+        return self._as(dtype)._running("multiply", axis)._as(dtype)
 
     @torch_keywords
     def topk(self, k: int, axis: int = -1, largest: bool = True) -> TopK[Self]:

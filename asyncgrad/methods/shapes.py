@@ -8,7 +8,17 @@ from typing import Any, Self
 from asyncgrad.errors import InputTypeError, ShapeError
 from asyncgrad.ir import gathers, indexing, ops, views
 from asyncgrad.ir.dtypes import I32
-from asyncgrad.methods.base import Axes, Base, Operand, as_node, axis_in, integer, integers, torch_keywords
+from asyncgrad.methods.base import (
+    Axes,
+    Base,
+    Operand,
+    as_node,
+    axis_in,
+    integer,
+    integers,
+    torch_keywords,
+    unlike_torch,
+)
 
 
 class Shapes(Base):
@@ -35,6 +45,8 @@ class Shapes(Base):
         if start >= end:
             raise ShapeError(f"axis {start_dim} comes after axis {end_dim} in shape {shape}")
         return self.reshape(*shape[:start], prod(shape[start:end]), *shape[end:])
+
+    ravel = flatten
 
     @torch_keywords
     def squeeze(self, axis: Axes = None) -> Self:
@@ -109,10 +121,12 @@ class Shapes(Base):
                 result = result.expand_dims(axis).repeat(count, axis).flatten(axis, axis + 1)
         return result
 
+    @torch_keywords
     def flip(self, axis: Axes = None) -> Self:
         axes = self._axes(axis)
         return self[tuple(slice(None, None, -1 if place in axes else 1) for place in range(self.ndim))]
 
+    @torch_keywords
     def roll(self, shift: int, axis: int | None = None) -> Self:
         if axis is None:
             return self.flatten().roll(shift, 0).reshape(self.shape)
@@ -124,8 +138,9 @@ class Shapes(Base):
         """Exchange the two halves of the last axis, as rotary embeddings do."""
         return self._new(views.swap_halves(self.node))
 
+    @unlike_torch("it takes axis= and a number of parts, or positions, but not sizes")
     def split(self, sections: int | Sequence[int], axis: int = 0) -> list[Self]:
-        """That many equal parts, or the parts between those positions. PyTorch's `split` takes sizes."""
+        """That many equal parts, or the parts between those positions."""
         length = self.shape[axis := self._axis(axis)]
         if not isinstance(sections, Iterable):
             if (count := integer(sections)) < 1 or length % count:
@@ -143,10 +158,22 @@ class Shapes(Base):
         step = max(-(-length // chunks), 1)
         return self.split(range(step, length, step), axis)
 
+    @torch_keywords
+    def unbind(self, axis: int = 0) -> list[Self]:
+        return [*self.moveaxis(axis, 0)]
+
+    def diagonal(self, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Self:
+        """The diagonal of two axes becomes the last axis."""
+        pair = self._axes([axis1, axis2])
+        x = self.transpose(*[axis for axis in range(self.ndim) if axis not in pair], *pair)
+        return self._new(views.diagonal(x[..., max(-integer(offset), 0) :, max(offset, 0) :].node))
+
+    @torch_keywords
     def tril(self, k: int = 0) -> Self:
         """Zeros above the k-th diagonal of the last two axes."""
         return self._triangle(integer(k), lower=True)
 
+    @torch_keywords
     def triu(self, k: int = 0) -> Self:
         return self._triangle(integer(k), lower=False)
 

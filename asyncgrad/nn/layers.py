@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from math import prod
+from typing import Any
 
 from asyncgrad.errors import InputError, ShapeError
 from asyncgrad.functional import layer_norm, rms_norm
 from asyncgrad.ir import gathers, ops
 from asyncgrad.ir.dtypes import F32
-from asyncgrad.ir.node import Shape
-from asyncgrad.methods.base import integers
+from asyncgrad.methods.base import integer, integers
 from asyncgrad.nn.module import Module, parameter
 from asyncgrad.nn.precision import compressed
 from asyncgrad.tensor import Tensor
@@ -18,7 +18,7 @@ def linear(x: Tensor, weight: Tensor) -> Tensor:
     """x @ weight.T, for a weight of any size."""
     if x.shape[-1:] != weight.shape[1:]:
         raise ShapeError(f"an input of shape {x.shape} does not fit a weight of shape {weight.shape}")
-    rows = x.astype(F32).reshape(-1, x.shape[-1])
+    rows = Tensor(x, dtype=F32).reshape(-1, x.shape[-1])
     return Tensor.of(ops.matmul(rows.node, weight.node)).reshape(*x.shape[:-1], weight.shape[0])
 
 
@@ -35,7 +35,8 @@ class Linear(Module):
 
 
 class Embedding(Module):
-    def __init__(self, num_embeddings: int, embedding_dim: int) -> None:
+    def __init__(self, num_embeddings: int, embedding_dim: int, padding_idx: int | None = None) -> None:
+        """`padding_idx` only matters in training: the checkpoint holds that row like any other."""
         self.weight = parameter(num_embeddings, embedding_dim)
 
     def stored(self, parameter: Tensor, values: Tensor, dtype: str | None) -> Tensor:
@@ -43,7 +44,7 @@ class Embedding(Module):
         return compressed(values, "int8" if dtype == "int4" else dtype)
 
     def forward(self, ids: Tensor) -> Tensor:
-        return Tensor.of(gathers.gather(self.weight.node, ids.node)).astype(F32)
+        return Tensor.of(gathers.gather(self.weight.node, Tensor(ids).node)).astype(F32)
 
     def as_linear(self, x: Tensor) -> Tensor:
         """The output layer of a model that ties it to its embedding."""
@@ -63,8 +64,7 @@ class LayerNorm(Module):
         self.bias = parameter(*self.shape) if elementwise_affine and bias else None
 
     def forward(self, x: Tensor) -> Tensor:
-        normed = layer_norm(x.astype(F32), self.eps, axis=_last_axes(x, self.shape))
-        return _affine(normed, self.weight, self.bias)
+        return layer_norm(x.astype(F32), self.shape, self.weight, self.bias, self.eps)
 
 
 class RMSNorm(Module):
@@ -75,7 +75,7 @@ class RMSNorm(Module):
         self.weight = parameter(*self.shape) if elementwise_affine else None
 
     def forward(self, x: Tensor) -> Tensor:
-        return _affine(rms_norm(x.astype(F32), self.eps, axis=_last_axes(x, self.shape)), self.weight)
+        return rms_norm(x.astype(F32), self.shape, self.weight, self.eps)
 
 
 class GroupNorm(Module):
@@ -90,8 +90,10 @@ class GroupNorm(Module):
         if x.shape[1:2] != (self.num_channels,):
             raise ShapeError(f"shape {x.shape} does not have {self.num_channels} channels on axis 1")
         groups = x.astype(F32).reshape(len(x), self.num_groups, prod(x.shape[1:]) // self.num_groups)
-        normed = layer_norm(groups, self.eps).reshape(x.shape).moveaxis(1, -1)
-        return _affine(normed, self.weight, self.bias).moveaxis(-1, 1)
+        normed = layer_norm(groups, eps=self.eps).reshape(x.shape)
+        if self.weight is None or self.bias is None:
+            return normed
+        return (normed.moveaxis(1, -1) * self.weight + self.bias).moveaxis(-1, 1)
 
 
 class Sequential(Module):
@@ -101,18 +103,10 @@ class Sequential(Module):
         self._count = len(layers)
         super().__init__(**{str(place): layer for place, layer in enumerate(layers)})
 
+    def __getitem__(self, place: int) -> Any:
+        return getattr(self, str(range(self._count)[integer(place)]))
+
     def forward(self, x: Tensor) -> Tensor:
         for place in range(self._count):
-            x = getattr(self, str(place))(x)
+            x = self[place](x)
         return x
-
-
-def _last_axes(x: Tensor, shape: Shape) -> range:
-    if x.shape[-len(shape) :] != shape:
-        raise ShapeError(f"an input of shape {x.shape} does not end in the norm's shape, {shape}")
-    return range(-len(shape), 0)
-
-
-def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None = None) -> Tensor:
-    scaled = x if weight is None else x * weight
-    return scaled if bias is None else scaled + bias
