@@ -78,7 +78,8 @@ class Fingerprint:
         if isinstance(value, Tensor):
             node = value.node
             self.tensors.append(value)
-            self.tokens.append(node if is_inlined(node) else (node.shape, node.dtype, node.device))
+            version = getattr(value, "version", 0)  # A weight's. Layers keep what they derive from one.
+            self.tokens.append((node if is_inlined(node) else (node.shape, node.dtype, node.device), version))
             return () if _is_ours(type(value).__module__) else self._instance(value)
         if isinstance(value, FunctionType):
             return self._function(value)

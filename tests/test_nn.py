@@ -62,3 +62,22 @@ async def test_weights_are_loaded_strictly():
             loaded(layer, weights, "cpu")
     with pytest.raises(UsageError, match="before its weights were loaded"):
         await layer(zeros(1, 2, device="cpu")).numpy()
+
+
+@pytest.mark.parametrize("replayed", [False, True])
+async def test_a_weight_that_is_changed_after_loading_takes_effect(device, replayed):
+    net = nn.Sequential(nn.Conv2d(3, 1, 3, bias=False), nn.BatchNorm2d(1, eps=0))
+    norm = {f"1.{name}": np.ones(1) for name in ("weight", "bias", "running_mean", "running_var")}
+    loaded(net, norm | {"0.weight": np.ones((1, 3, 3, 3))}, device)
+    step, found = jit(net) if replayed else lambda x: net(x).realize(), []
+    for change in ("pass", "net[0].weight *= 2", "net[1].bias[0] = 3", "net[1].weight = -net[1].weight"):
+        exec(change)
+        found += [await (await step(np.ones((1, 3, 3, 3)))).item() for _ in range(3)]
+    assert found == pytest.approx(np.repeat([27, 54, 56, -50], 3))
+
+
+async def test_layers_may_be_kept_in_a_dict_and_take_arrays(device):
+    table, matrix = normal(5, 4), normal(3, 4)
+    net = nn.Module(parts={"wte": nn.Embedding(5, 4, padding_idx=0), "head": nn.Linear(4, 3, bias=False)})
+    net.load_state_dict({"parts.wte.weight": table, "parts.head.weight": matrix})
+    await assert_close(net.parts["head"](net.parts["wte"]([4, 0]).to(device)), table[[4, 0]] @ matrix.T)

@@ -12,7 +12,27 @@ from asyncgrad.nn.precision import compressed
 from asyncgrad.tensor import Tensor
 
 
-class _Conv(Module):
+class _Deriving(Module):
+    """A layer that keeps what it computes from its weights, for as long as they and its settings stay."""
+
+    _kept: tuple[list[object], Sequence[Tensor]] = [], ()
+
+    def derive(self) -> Sequence[Tensor]:
+        raise NotImplementedError
+
+    def derived(self) -> Sequence[Tensor]:
+        # A plain tensor in a weight's place has no version, so it counts as changed at each call.
+        state = [
+            getattr(value, "version", object()) if isinstance(value, Tensor) else value
+            for name, value in vars(self).items()
+            if name != "_kept"
+        ]
+        if state != self._kept[0]:
+            self._kept = state, self.derive()
+        return self._kept[1]
+
+
+class _Conv(_Deriving):
     rank: int
 
     def __init__(
@@ -34,23 +54,23 @@ class _Conv(Module):
         self.bias = parameter(out_channels) if bias else None
         # Overlapping windows read each pixel many times, so it pays to make RGB a vector of four first.
         self._widens = in_channels == 3 and groups == 1 and size > per_axis("stride", stride, self.rank)
-        self._wide: Tensor | None = None
 
     def stored(self, parameter: Tensor, values: Tensor, dtype: str | None) -> Tensor:
         if parameter is not self.weight:
             return values
         # Convolutions are bound by arithmetic, not by the weights' size, so fewer than 16 bits gain little.
-        ordered = compressed(channels_last(values), dtype and "float16")
-        self._wide = _with_fourth_channel(ordered) if self._widens else None
-        return channels_first(ordered.copy())
+        return channels_first(compressed(channels_last(values), dtype and "float16").copy())
 
-    def derived(self) -> Sequence[Tensor]:
-        return () if self._wide is None else (self._wide,)
+    def derive(self) -> Sequence[Tensor]:
+        return [_with_fourth_channel(channels_last(self.weight))] if self._widens else []
 
     def forward(self, x: Tensor) -> Tensor:
-        x, weight = x.astype(F32), self.weight
-        if self._wide is not None and x.ndim == weight.ndim and x.shape[1] == 3:
-            x, weight = channels_first(_with_fourth_channel(channels_last(x))), channels_first(self._wide)
+        x, weight = Tensor(x, dtype=F32), self.weight
+        if self._widens and x.ndim == weight.ndim and x.shape[1] == 3:
+            x, weight = (
+                channels_first(_with_fourth_channel(channels_last(x))),
+                channels_first(*self.derived()),
+            )
         return convolve(
             self.rank, x, weight, self.bias, self.stride, self.padding, self.dilation, self.groups
         )
@@ -68,7 +88,7 @@ class Conv2d(_Conv):
     rank = 2
 
 
-class _BatchNorm(Module):
+class _BatchNorm(_Deriving):
     """Normalises with the running statistics, as PyTorch does in eval mode."""
 
     ignored = ("num_batches_tracked",)
@@ -78,25 +98,18 @@ class _BatchNorm(Module):
         self.weight = parameter(num_features) if affine else None
         self.bias = parameter(num_features) if affine else None
         self.running_mean, self.running_var = parameter(num_features), parameter(num_features)
-        self._folded: Sequence[Tensor] = ()
 
-    def stored(self, parameter: Tensor, values: Tensor, dtype: str | None) -> Tensor:
-        self._folded = ()
-        return values
-
-    def derived(self) -> Sequence[Tensor]:
+    def derive(self) -> Sequence[Tensor]:
         """The whole layer as one scale and one shift."""
-        if not self._folded:
-            weight, bias = (1, 0) if self.weight is None or self.bias is None else (self.weight, self.bias)
-            scale = (self.running_var.astype(F32) + self.eps).rsqrt() * weight
-            self._folded = scale, -self.running_mean * scale + bias
-        return self._folded
+        weight, bias = (1, 0) if self.weight is None or self.bias is None else (self.weight, self.bias)
+        scale = (self.running_var.astype(F32) + self.eps).rsqrt() * weight
+        return scale, -self.running_mean * scale + bias
 
     def forward(self, x: Tensor) -> Tensor:
         if x.shape[1:2] != self.running_mean.shape:
             raise ShapeError(f"shape {x.shape} does not have {self.running_mean.size} channels on axis 1")
         scale, shift = self.derived()
-        return channels_first(channels_last(x.astype(F32)) * scale + shift)
+        return channels_first(channels_last(Tensor(x, dtype=F32)) * scale + shift)
 
 
 class BatchNorm1d(_BatchNorm):

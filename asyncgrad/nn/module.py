@@ -1,18 +1,32 @@
 """A tree of layers whose weights are loaded strictly by name."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from itertools import count
+from typing import Any, Self
 
 from asyncgrad.errors import CheckpointError
-from asyncgrad.ir.dtypes import F32
+from asyncgrad.ir.dtypes import F32, Array
 from asyncgrad.ir.node import Node, Op, current_layer
 from asyncgrad.tensor import Tensor
+
+_versions = count(1)
 
 
 class Parameter(Tensor):
     """A weight. Other tensors that a module holds are its own constants, and are not loaded."""
 
-    __slots__ = ()
+    __slots__ = ("version",)
+    version: int  # New at each assignment, so that whatever was derived from the weight is made again.
+
+    @classmethod
+    def of(cls, node: Node) -> Self:
+        weight = super().of(node)
+        weight.version = next(_versions)
+        return weight
+
+    def _assign(self, node: Node) -> None:
+        super()._assign(node)
+        self.version = next(_versions)
 
 
 def parameter(*shape: int) -> Tensor:
@@ -21,7 +35,7 @@ def parameter(*shape: int) -> Tensor:
 
 
 class Module:
-    """Set layers, lists of them and parameters as attributes, and write `forward`.
+    """Set layers, lists or dicts of them, and parameters as attributes, and write `forward`.
 
     Keyword arguments become attributes, so a bare Module can stand for a level of names in a checkpoint.
     """
@@ -56,18 +70,19 @@ class Module:
                 yield prefix + name, child, self
             elif isinstance(child, Module):
                 yield from child.weights(f"{prefix}{name}.")
-            elif isinstance(child, list | tuple):
-                children += [(f"{name}.{place}", item) for place, item in enumerate(child)][::-1]
+            elif isinstance(child, list | tuple | dict):
+                items = child.items() if isinstance(child, dict) else enumerate(child)
+                children += [(f"{name}.{key}", item) for key, item in items][::-1]
 
     def stored(self, parameter: Tensor, values: Tensor, dtype: str | None) -> Tensor:
         """The form in which this layer keeps the values for one of its parameters."""
         return values
 
     def derived(self) -> Iterable[Tensor]:
-        """Tensors that this layer makes from its parameters alone, which are computed once, at load."""
+        """Tensors that this layer makes from its parameters alone, which a task computes at load."""
         return ()
 
-    def load_state_dict(self, weights: Mapping[str, Tensor]) -> None:
+    def load_state_dict(self, weights: Mapping[str, Tensor | Array]) -> None:
         """Give every parameter its values. A missing, unexpected or misshapen one raises first."""
         wanted = list(self.weights())
         check_shapes(
@@ -78,7 +93,7 @@ class Module:
         if unexpected := sorted(weights.keys() - {name for name, _, _ in wanted} - ignored):
             raise CheckpointError(f"{type(self).__name__} has no parameter for {_listed(unexpected)}")
         for name, weight, owner in wanted:
-            weight.node = owner.stored(weight, weights[name], None).node
+            weight._assign(owner.stored(weight, Tensor(weights[name]), None).node)
 
 
 def check_shapes(
