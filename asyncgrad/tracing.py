@@ -50,6 +50,7 @@ class Jit(Generic[R]):
         self.fn, self.max_size = fn, max_size
         self._traces: OrderedDict[Hashable, Trace] = OrderedDict()  # By fingerprint.
         self._recordings: OrderedDict[Hashable, Recording] = OrderedDict()  # By device and structure.
+        self._constants: OrderedDict[Hashable, list[bytes | None]] = OrderedDict()  # None once it has varied.
 
     def __get__(self, instance: object, owner: type | None = None) -> Callable[..., Coroutine[Any, Any, R]]:
         return self if instance is None else MethodType(self, instance)
@@ -124,6 +125,8 @@ class Jit(Generic[R]):
                 return places[leaf] < arguments and not weight and leaf.nbytes <= MAX_FED
 
             structure, leaves = Structure.of(outputs, updates, is_fed)
+            if varying := self._varying(structure):
+                structure, leaves = Structure.of(outputs, updates, is_fed, varying)
             repeatable = stand_ins.untouched() and all(
                 leaf in places or leaf.op is not Op.COPY for leaf in leaves
             )
@@ -135,6 +138,14 @@ class Jit(Generic[R]):
         sources: list[int | Node] = [places.get(leaf, leaf) for leaf in leaves]
         trace = Trace(recording, device, bool(named), sources, [places[old] for old in updates], result)
         return trace, repeatable and not lazy
+
+    def _varying(self, structure: Structure) -> set[int]:
+        """Which constants have differed between calls. Left in the kernels, each value would compile anew."""
+        outline, constants = structure.without_constants()
+        pairs = zip(self._constants.get(outline, constants), constants, strict=True)
+        steady = [old if old == new else None for old, new in pairs]
+        self._remember(self._constants, outline, steady)
+        return {place for place, constant in enumerate(steady) if constant is None}
 
     def _remember(self, cache: OrderedDict[Hashable, Any], key: Hashable, value: object) -> None:
         cache[key] = value

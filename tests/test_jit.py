@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 from conftest import open_device
 
-from asyncgrad import InputError, InputTypeError, OutOfRangeError, Tensor, jit, nn
+from asyncgrad import InputError, InputTypeError, OutOfRangeError, Tensor, full, jit, nn, pad
 from asyncgrad.engine.jit import Capture
 
 SCALE = 1
@@ -53,6 +53,14 @@ async def test_earlier_results_stay_intact(tensor, recordings):
 async def test_changed_numbers_take_effect(tensor):
     step = jit(lambda x, k: x * k)
     assert [await result(step(tensor([2]), k)) for k in range(1, 6)] == [[2], [4], [6], [8], [10]]
+
+
+async def test_numbers_that_keep_changing_are_not_recorded_again(tensor, recordings):
+    step = jit(lambda x, k: (pad(x * k, 1, constant_values=-k) + 1, x < k, full(2, k, dtype="bfloat16")))
+    for k in range(40):
+        found = [await each.tolist() for each in await step(tensor([9]), k)]
+        assert found == [[1 - k, 9 * k + 1, 1 - k], [k > 9], [k, k]]
+    assert len(recordings) == 2
 
 
 async def test_5000_lazy_additions_need_no_recursion(backend_name):
@@ -257,7 +265,7 @@ async def test_cancelling_the_first_caller_strands_nobody(tensor):
 
 
 async def test_the_cache_keeps_only_the_recordings_used_last(recordings):
-    device, step = await open_device("cpu"), jit(lambda x, k: x * k, max_size=2)
+    device, step = await open_device("cpu"), jit(lambda x, k: x[k:] * 2, max_size=2)
     x = Tensor(np.ones(1000), device=device)
     for k in (1, 2, 1, 3, 1):
         await step(x, k)
@@ -274,7 +282,7 @@ async def test_the_cache_keeps_only_the_recordings_used_last(recordings):
 
 
 async def test_recordings_give_way_when_memory_is_short(backend_name):
-    device, step = await open_device(backend_name, memory_limit=4 << 20), jit(lambda x, k: x * k)
+    device, step = await open_device(backend_name, memory_limit=4 << 20), jit(lambda x, k: x[k:] * k)
     for k in range(8):
         assert await (await step(Tensor(np.ones(150_000), device=device), k))[-1].item() == k
 

@@ -3,9 +3,12 @@
 import asyncio
 import threading
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from enum import Enum, auto
+from itertools import count
 from typing import Any, NamedTuple, Protocol
+
+import numpy as np
 
 from asyncgrad.engine.jit import PACKED, Capture, placeholder
 from asyncgrad.engine.realize import BufferXfer, is_resident, raise_if_flagged, realize
@@ -48,14 +51,25 @@ class Structure(NamedTuple):
 
     @classmethod
     def of(
-        cls, outputs: Sequence[Node], updates: Mapping[Node, Node], is_fed: Callable[[Node], bool]
+        cls,
+        outputs: Sequence[Node],
+        updates: Mapping[Node, Node],
+        is_fed: Callable[[Node], bool],
+        varying: Collection[int] = (),
     ) -> tuple["Structure", list[Node]]:
-        """The structure of a graph, and its leaves in order."""
+        """The structure of a graph, and its leaves in order.
+
+        `varying` counts among its constants. Those become leaves, so that the kernels suit any value.
+        """
         seen: dict[Node, tuple[tuple[Node, ...], Any, Node | None, Op]] = {}
+        constants = count()
 
         def sources(node: Node) -> Sequence[Node]:
             # A device's thread may realise the node meanwhile. That changes `op` first, so it is read last.
-            srcs, _, check, op = seen[node] = node.srcs, node.arg, node.check, node.op
+            srcs, arg, check, op = seen[node] = node.srcs, node.arg, node.check, node.op
+            if op is Op.CONST and next(constants) in varying:
+                srcs = (ops.host(np.frombuffer(arg, node.dtype)[0]),)
+                seen[node] = srcs, ((0,) * len(node.shape), 0), None, Op.VIEW
             return () if op in LEAVES else (*srcs, check) if check else srcs
 
         order = toposort([*outputs, *updates, *updates.values()], sources)
@@ -72,9 +86,13 @@ class Structure(NamedTuple):
             steps.append(Step(op, tuple([places[src] for src in srcs]), arg, node.shape, node.dtype, None))
         layers = tuple([node.layer for node in order])
         changes = tuple([(places[old], places[new]) for old, new in updates.items()])
-        return cls(
-            tuple(steps), layers, tuple(map(places.__getitem__, outputs)), tuple(checks), changes
-        ), leaves
+        results = tuple([places[node] for node in outputs])
+        return cls(tuple(steps), layers, results, tuple(checks), changes), leaves
+
+    def without_constants(self) -> tuple["Structure", list[bytes]]:
+        """What it shares with graphs that differ only in their numbers, and those numbers."""
+        steps = tuple([step._replace(arg=None) if step.op is Op.CONST else step for step in self.steps])
+        return self._replace(steps=steps), [step.arg for step in self.steps if step.op is Op.CONST]
 
 
 class Recording:
@@ -118,9 +136,8 @@ class Recording:
             replayer = await self._recorded(values, backend)
             results = [backend.allocator.allocate(Buffer(size)) for size in replayer.sizes]
             with swapping:
-                if all(
-                    holder.node is nodes[place] for place, holder in state.items()
-                ):  # Else assigned since.
+                # If a tensor was assigned to in the meantime, start again from its new value.
+                if all(holder.node is nodes[place] for place, holder in state.items()):
                     nodes.clear()  # Our own references must not count as readers of the state.
                     for place, holder in state.items():
                         del values[place]
