@@ -22,6 +22,7 @@ from asyncgrad import (
     scaled_dot_product_attention,
 )
 from asyncgrad.backends.webgpu import adapters
+from asyncgrad.runtime.profile import Profile
 
 
 @pytest.fixture
@@ -159,12 +160,21 @@ async def test_the_profile_has_each_kernel_and_copy(device, replayed, tmp_path):
     assert all(span["ph"] == "X" and span["ts"] >= 0 for span in spans)
 
 
-@pytest.mark.parametrize(("causal", "pairs"), [(False, 6 * 6), (True, 1 + 2 + 3 + 4 + 5 + 6)])
-async def test_the_profile_counts_the_keys_that_attention_sees(device, causal, pairs):
-    x = Tensor(np.ones((3, 6, 8)), device=device)
+@pytest.mark.parametrize(("causal", "pairs", "keys"), [(False, 4 * 6, 6), (True, 1 + 2 + 3 + 4, 4)])
+async def test_the_profile_counts_the_keys_that_attention_sees(device, causal, pairs, keys):
+    q, k = (Tensor(np.ones((3, length, 8)), device=device) for length in (4, 6))
     async with device.profile() as profile:
-        await jit(scaled_dot_product_attention)(x, x, x, is_causal=causal)
-    assert [event.flops for event in profile.events if "attention" in event.name] == [pairs * 3 * 2 * (8 + 8)]
+        await jit(scaled_dot_product_attention)(q, k, k, is_causal=causal)
+    [event] = [event for event in profile.events if "attention" in event.name]
+    assert event.flops == pairs * 3 * 2 * (8 + 8)
+    assert event.nbytes // (3 * 8 * 4) == 4 + 2 * keys + 4  # Rows of queries, keys, values and results.
+
+
+def test_overlapping_downloads_follow_one_another_in_the_trace():
+    profile = Profile()
+    for start in (1, 2):
+        profile.add_copy("download", 4, start, 3)
+    assert [(event.start, event.duration) for event in profile.events] == [(1, 3), (4, 1)]
 
 
 async def test_profiling_is_exclusive_and_ends_with_its_block(device):

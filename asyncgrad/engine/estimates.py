@@ -7,7 +7,7 @@ import numpy as np
 from asyncgrad.ir import views
 from asyncgrad.ir.dtypes import I32, Array
 from asyncgrad.ir.kernel import Kernel, written
-from asyncgrad.ir.node import Node, Op, live
+from asyncgrad.ir.node import Node, Op, live, toposort
 from asyncgrad.runtime.profile import Estimates, Watched
 
 
@@ -21,13 +21,21 @@ def watched_ranges(kernel: Kernel) -> Watched:
 
 def estimate(kernel: Kernel, values: Sequence[int], ranges: Array) -> Estimates:
     """`ranges` holds the bytes that `watched_ranges` names."""
-    tables = {node.srcs[0]: node for node in kernel.find(Op.GATHER)}  # Only the rows picked are read.
-    touched = [tables.get(node, node) for node in (*kernel.find(Op.PARAM), *map(written, kernel.outputs))]
-    flops = sum(live(_flops(node), node.rows, values) for node in kernel.nodes)
-    for node in kernel.find(Op.ATTENTION):
-        (_, heads, size), value_size = node.srcs[0].shape, node.shape[2]
-        flops += 2 * _pairs(node, values, ranges) * heads * (size + value_size)
-    return Estimates(flops, sum(live(node.nbytes, node.rows, values) for node in touched))
+    tables = {views.layout(node.srcs[0])[0]: node for node in kernel.find(Op.GATHER)}  # Read only in part.
+    stored = [*kernel.find(Op.PARAM), *map(written, kernel.outputs)]
+    flops, nbytes = sum(live(_flops(node), node.rows, values) for node in kernel.nodes), 0
+    if kernel.anchor.op is Op.ATTENTION:
+        q, k, v = kernel.anchor.srcs[:3]
+        starts, ends = _key_ranges(kernel.anchor, values, ranges)
+        flops += 2 * int((ends - starts).sum()) * q.shape[1] * (q.shape[2] + v.shape[2])
+        # Of keys and values, only the rows in some range are read. Sorted apart, ranges cover the same rows.
+        starts, ends = np.sort(starts), np.sort(ends)
+        seen = int((np.minimum(ends, [*starts[1:], ends[-1]]) - starts).sum())
+        nbytes = seen * (k.nbytes + v.nbytes) // k.shape[0]
+        counted = set(toposort([k, v])) - set(toposort([q]))
+        stored = [node for node in stored if node not in counted]
+    touched = [tables.get(node, node) for node in stored]
+    return Estimates(flops, nbytes + sum(live(node.nbytes, node.rows, values) for node in touched))
 
 
 def _flops(node: Node) -> int:
@@ -38,11 +46,12 @@ def _flops(node: Node) -> int:
     return node.size if node.op is Op.MAP else 0
 
 
-def _pairs(attention: Node, values: Sequence[int], ranges: Array) -> int:
-    """How many scores each head computes. Ranges that lie in no one buffer count as every key."""
+def _key_ranges(attention: Node, values: Sequence[int], ranges: Array) -> tuple[Array, Array]:
+    """Where each live query's keys start and end. Ranges that lie in no one buffer count as every key."""
     queries, keys = live(attention.shape[0], attention.rows, values), attention.srcs[1].shape[0]
     if not ranges.size:
-        return queries * keys
+        return np.zeros(queries, int), np.full(queries, keys)
     _, (down, across), offset = views.layout(attention.srcs[3])
-    starts, words = offset + np.arange(queries) * down, ranges.view(I32)
-    return int((words[starts + across].clip(0, keys) - words[starts].clip(0, keys)).clip(0).sum())
+    places, words = offset + np.arange(queries) * down, ranges.view(I32)
+    ends = words[places + across].clip(0, keys)
+    return words[places].clip(0, ends), ends

@@ -56,6 +56,7 @@ class Profile:
     events: list[ProfileEvent] = field(default_factory=list)
     sources: dict[Hashable, Callable[[], str]] = field(default_factory=dict)
     busy_until: float = 0
+    _copied_until: dict[str, float] = field(default_factory=dict)
 
     def add_kernel(
         self, label: Label, values: Sequence[int], watched: Array, start: float, duration: float
@@ -66,8 +67,11 @@ class Profile:
         self.busy_until = start + duration
 
     def add_copy(self, kind: str, nbytes: int, start: float, duration: float) -> None:
+        """Perfetto cannot show waits that overlap, so each counts from the end of the last."""
         if nbytes:
-            self.events.append(ProfileEvent(kind, kind, "", start, duration, 0, nbytes))
+            end, start = start + duration, max(start, self._copied_until.get(kind, 0))
+            self._copied_until[kind] = end = max(start, end)
+            self.events.append(ProfileEvent(kind, kind, "", start, end - start, 0, nbytes))
 
     def table(self) -> str:
         """One row for each kind of kernel, slowest first. Layers that differ only in a number share it."""
