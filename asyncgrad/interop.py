@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from math import prod
 from typing import Any
 
+import numpy as np
 from numpy.typing import DTypeLike
 
 from asyncgrad.device import Device, DeviceLike
@@ -88,7 +89,11 @@ async def from_wgpu(
         wanted, sizes = texture.dtype, (*texture.shape[:-2], texture.pitch)
     else:
         wanted = as_dtype("float32" if dtype is None else dtype)
-        sizes = _sizes(max(resource.size - offset, 0) // wanted.itemsize if shape is None else shape, "shape")
+        if dtype is not None and np.dtype(dtype) != wanted:  # Narrowing would misread the bytes.
+            raise InputTypeError(f"a buffer cannot be read as {np.dtype(dtype)}, which no tensor holds")
+        if offset > resource.size:
+            raise InputError(f"offset {offset:,} lies past the end of a buffer of {resource.size:,} bytes")
+        sizes = _sizes((resource.size - offset) // wanted.itemsize if shape is None else shape, "shape")
     node = placeholder(sizes, U8 if wanted == BOOL else wanted, device)
 
     async def allocate(backend: Backend) -> Buffer:

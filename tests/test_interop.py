@@ -218,6 +218,11 @@ async def test_what_wgpu_would_abort_on_is_refused(app, shared):
             await to_wgpu(x, resource)
     with pytest.raises(InputError, match="multiple of 4"):
         await from_wgpu(buffer(), shared, offset=2)
+    with pytest.raises(InputError, match="past the end"):
+        await from_wgpu(buffer(), shared, offset=4096)
+    for dtype in ("float64", "uint16"):
+        with pytest.raises(InputError, match=dtype):
+            await from_wgpu(buffer(), shared, dtype=dtype)
     with pytest.raises(InputError, match="texture takes"):
         await to_wgpu(x.T[0], texture())
     with pytest.raises(DeviceError, match="cpu"):
