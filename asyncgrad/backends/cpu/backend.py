@@ -179,6 +179,7 @@ class CPUBackend(Backend):
         await super().stop()
         self._jobs.put(None)
         self._thread.join()
+        await asyncio.sleep(0)  # Lets the refused reads reach their callbacks, or asyncio logs each one.
 
 
 def _work(jobs: "SimpleQueue[Callable[[], None] | None]") -> None:
