@@ -77,7 +77,7 @@ async def steady(bench: Bench) -> Rows:
         for power in range(longest.bit_length()):
             await call(bench.ids(2**power))
         await device.synchronize()
-        compiled, before = device.compiler.compiled, device.memory()
+        compiled, before = device.backend.compiler.compiled, device.memory()
         for length in bench.rng.integers(1, longest + 1, calls):
             await call(bench.ids(length))
         await device.synchronize()
@@ -85,7 +85,7 @@ async def steady(bench: Bench) -> Rows:
         cached = Check(True, f"cached memory grew {(after.cached - before.cached) / MIB:.1f} MiB")
         growth = (after.in_use - before.in_use) / MIB
         return [
-            Row(f"{name}: compilations", [device.compiler.compiled - compiled], at_most=0, unit=""),
+            Row(f"{name}: compilations", [device.backend.compiler.compiled - compiled], at_most=0, unit=""),
             Row(f"{name}: growth of memory in use", [growth], at_most=0, unit="MiB", checks=[cached]),
         ]
 

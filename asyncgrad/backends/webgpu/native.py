@@ -5,11 +5,13 @@ The public API costs 40 us a dispatch, and its reads block every submit while th
 
 import ctypes
 import itertools
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 import wgpu
+from cffi.cparser import Parser
 from wgpu.backends.wgpu_native import _api, ffi, lib, lib_path
 
 from asyncgrad.ir.dtypes import Array, DType
@@ -18,6 +20,17 @@ Grid: TypeAlias = tuple[int, int, int]
 
 checked = _api.libf  # Raises where `lib` would only log.
 NULL = ffi.NULL
+
+
+def _parse_type(text: str) -> Any:
+    """cffi would parse all of wgpu's typedefs again for each new type name: half a second in all."""
+    parser, known = Parser(), ffi._parser._declarations
+    keys = [f"{kind} {word}" for word in re.findall(r"\w+", text) for kind in ("typedef", "struct", "enum")]
+    parser._declarations = {key: known[key] for key in keys if key in known}
+    return parser.parse_type(text)
+
+
+ffi._parser.parse_type = _parse_type
 
 
 def _keeping_the_gil(name: str, *argtypes: Any) -> Any:
