@@ -64,6 +64,7 @@ if TYPE_CHECKING:
     from asyncgrad.tensor import Tensor
     from asyncgrad.tracing import jit
 
+__version__ = "0.1.0"
 __all__ = [
     "AsyncgradError",
     "CheckpointError",
@@ -134,59 +135,34 @@ __all__ = [
     "zeros_like",
 ]
 
-_HOMES = {
-    "Completion": "tasks.generator",
-    "Device": "device",
-    "Embedder": "tasks.embedder",
-    "Generator": "tasks.generator",
-    "ImageClassifier": "tasks.image_classifier",
-    "Label": "tasks.labels",
-    "Reranker": "tasks.reranker",
-    "Segment": "tasks.transcriber",
-    "Stream": "tasks.generator",
-    "Tensor": "tensor",
-    "TextClassifier": "tasks.text_classifier",
-    "Transcriber": "tasks.transcriber",
-    "Transcript": "tasks.transcriber",
-    "from_wgpu": "interop",
-    "jit": "tracing",
-    "adaptive_avg_pool1d": "pooling",
-    "adaptive_avg_pool2d": "pooling",
-    "adaptive_max_pool1d": "pooling",
-    "adaptive_max_pool2d": "pooling",
-    "avg_pool1d": "pooling",
-    "avg_pool2d": "pooling",
-    "max_pool1d": "pooling",
-    "max_pool2d": "pooling",
-    "conv1d": "convolution",
-    "conv2d": "convolution",
-    "load_safetensors": "checkpoint.weights",
-    "to_wgpu": "interop",
-    "wgsl_kernel": "interop",
-    "arange": "creation",
-    "cat": "functional",
-    "concatenate": "functional",
-    "einsum": "contraction",
-    "eye": "creation",
-    "full": "creation",
-    "full_like": "creation",
-    "layer_norm": "functional",
-    "linspace": "creation",
-    "matmul": "functional",
-    "maximum": "functional",
-    "minimum": "functional",
-    "normalize": "functional",
-    "ones": "creation",
-    "ones_like": "creation",
-    "pad": "functional",
-    "rms_norm": "functional",
-    "scaled_dot_product_attention": "functional",
-    "sort": "functional",
-    "stack": "functional",
-    "where": "functional",
-    "zeros": "creation",
-    "zeros_like": "creation",
-}
+_NAMES_IN = {
+    "checkpoint.weights": ["load_safetensors"],
+    "contraction": ["einsum"],
+    "convolution": ["conv1d", "conv2d"],
+    "creation": [
+        "arange", "eye", "full", "full_like", "linspace", "ones", "ones_like", "zeros", "zeros_like",
+    ],
+    "device": ["Device"],
+    "functional": [
+        "cat", "concatenate", "layer_norm", "matmul", "maximum", "minimum", "normalize", "pad", "rms_norm",
+        "scaled_dot_product_attention", "sort", "stack", "where",
+    ],
+    "interop": ["from_wgpu", "to_wgpu", "wgsl_kernel"],
+    "pooling": [
+        "adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_max_pool1d", "adaptive_max_pool2d",
+        "avg_pool1d", "avg_pool2d", "max_pool1d", "max_pool2d",
+    ],
+    "tasks.embedder": ["Embedder"],
+    "tasks.generator": ["Completion", "Generator", "Stream"],
+    "tasks.image_classifier": ["ImageClassifier"],
+    "tasks.labels": ["Label"],
+    "tasks.reranker": ["Reranker"],
+    "tasks.text_classifier": ["TextClassifier"],
+    "tasks.transcriber": ["Segment", "Transcriber", "Transcript"],
+    "tensor": ["Tensor"],
+    "tracing": ["jit"],
+}  # fmt: skip
+_HOMES = {name: module for module, names in _NAMES_IN.items() for name in names}
 
 if not TYPE_CHECKING:  # Type checkers would otherwise accept any name.
 
