@@ -155,6 +155,31 @@ def test_chat_forgets_the_oldest_turns_when_the_context_is_full():
 
 
 @hub
+def test_a_typed_chat_goes_on_after_a_message_that_is_too_long():
+    keyboard, terminal = os.openpty()
+    with open(keyboard, "wb", buffering=0) as keys, open(terminal, "rb") as stdin:
+        keys.write(b"word " * 100 + b"\nHello\n/exit\n")
+        command = [*COMMAND, "chat", "--max-context", "64", "--max-tokens", "1", "--json"]
+        done = subprocess.run(command, stdin=stdin, capture_output=True, env=ENV, timeout=600, check=True)
+    assert b"but the context is 64" in done.stderr and b"forgotten" not in done.stderr
+    assert len(json.loads(done.stdout)["token_ids"]) == 1
+
+
+@hub
+def test_generate_ends_quietly_when_its_reader_goes():
+    with started("generate", "Write a long story.") as child:
+        child.stdout.read(1)
+        child.stdout.close()
+        assert (child.wait(60), child.stderr.read()) == (141, b"")
+
+
+@hub
+def test_generate_warns_of_json_that_is_cut_short():
+    schema = json.dumps({"const": "far more than two tokens"})
+    assert "cut short" in run("generate", "hi", "--json-schema", "-", "--max-tokens", 2, stdin=schema).stderr
+
+
+@hub
 def test_generate_follows_a_schema(tmp_path):
     schema = {"type": "array", "items": {"enum": ["red", "blue"]}, "minItems": 1, "maxItems": 1}
     (tmp_path / "schema.json").write_text(json.dumps(schema), encoding="utf-8-sig")
@@ -175,6 +200,11 @@ async def test_rerank_prints_the_best_first():
         {"index": index, "score": pytest.approx(scores[index], abs=1e-4), "text": documents[index]}
         for index in order[:2]
     ]
+
+
+@hub
+def test_rerank_refuses_a_model_with_several_labels():
+    assert "gives 2 scores" in error("rerank", "query", "document", "--model", DEFAULT_MODELS["classify"])
 
 
 @hub
@@ -244,22 +274,52 @@ def test_every_option_is_in_the_manual(name):
     ("arguments", "cause"),
     [
         (["embed", "-i", "absent.txt"], "absent.txt: No such file"),
-        (["embed", "a", "-o", "absent/out.npy"], "absent/out.npy: No such file"),
         (["embed", "-i", "in.txt", "-o", "in.txt"], "in.txt is also the input"),
         (["embed", "a", "-i", "in.txt"], "not both"),
         (["embed", "a", "-m", "./absent"], "neither an existing folder nor a Hub id"),
         (["embed", "a", "-d", "cuda"], "there is no device 'cuda'"),
         (["generate"], "the prompt is empty"),
         (["generate", "hi", "--json-schema", "in.txt"], "in.txt is not valid JSON"),
+        (["generate", "hi", "--json-schema", "-"], "must hold a JSON object"),
         (["transcribe", "in.txt", "absent.wav"], "absent.wav: No such file"),
         (["tune"], "the cpu device has nothing to tune"),
     ],
 )
 def test_an_expected_error_is_one_line(tmp_path, arguments, cause):
     (tmp_path / "in.txt").write_text("some text")
-    assert cause in error(*arguments, cwd=tmp_path)
+    assert cause in error(*arguments, cwd=tmp_path, stdin="null" * ("-" in arguments))
     assert [path.read_text() for path in tmp_path.iterdir()] == ["some text"]
 
 
-def test_a_wrong_option_is_one_line_too():
-    assert "see `asyncgrad generate --help`" in error("generate", "--max-tokens", 0, status=2)
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["generate", "--max-tokens", 0], "see `asyncgrad generate --help`"),
+        (["--device", "cpu", "embed"], "the command goes before its options"),
+        (["embed", "--prompt", "a", "--prompt-name", "b"], "not allowed with"),
+        (["embed", "-i", ""], "name is empty"),
+        (["embed", "-o", ""], "name is empty"),
+        (["embed", "-o", "absent/"], "absent/ is a folder"),
+        (["embed", "-o", "absent/out.npy"], "there is no folder absent"),
+        (["embed", "--trace", "absent/trace.json"], "there is no folder absent"),
+    ],
+)
+def test_a_wrong_option_is_one_line_too(tmp_path, arguments, cause):
+    assert cause in error(*arguments, status=2, cwd=tmp_path)
+    assert not any(tmp_path.iterdir())
+
+
+def test_everything_after_two_dashes_is_text():
+    args = parse(["rerank", "query", "--top-k", "1", "--", "-5", "--json", "--"])
+    assert (args.query, args.texts, args.top_k, args.json) == ("query", ["-5", "--json", "--"], 1, False)
+
+
+@pytest.mark.parametrize("closed", [0, 1, 2])
+def test_a_closed_stream_is_like_an_empty_one(tmp_path, tiny_bert, closed):
+    done = run("embed", "-m", tiny_bert, "-o", tmp_path / "out.npy", preexec_fn=lambda: os.close(closed))
+    assert len(np.load(tmp_path / "out.npy")) == 0 and not done.stderr
+
+
+def test_the_version_is_the_latest_in_the_changelog():
+    changelog = (Path(__file__).parents[1] / "CHANGELOG.md").read_text(encoding="utf-8")
+    assert run("--version").stdout.split() == ["asyncgrad", changelog.split("## ")[1].split()[0]]

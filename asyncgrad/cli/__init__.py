@@ -23,6 +23,8 @@ FLAGS = {
     r"\b(device|dtype|revision|language)='([^']*)'": r"--\1 \2",
     r"pass None, or one of": "use one of",
     r"\bprompt=": "--prompt",
+    r"^(max|top|json|repetition)_(\w+) ": r"--\1-\2 ",
+    r"pass the prompt as a str": "use `asyncgrad generate --raw`",
     r", or pass your own class as architecture=": "",
 }
 
@@ -31,6 +33,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run one command as the whole of this process, and return its exit status."""
     signal.signal(signal.SIGINT, _stop)
     signal.signal(signal.SIGTERM, _stop)
+    for name, mode in ("stdin", "r"), ("stdout", "w"), ("stderr", "w"):
+        if getattr(sys, name) is None:  # Closed, as by `2>&-`. The next file opened would take its number.
+            setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
     # Windows would otherwise write to a pipe in its legacy code page.
     sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")  # type: ignore[union-attr]
     warnings.formatwarning = lambda message, *_, **__: _line("warning", message)
@@ -57,7 +62,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stderr.write(_line("error", error))
         return 1
     except OSError as error:
-        sys.stderr.write(_line("error", f"{error.filename}: {error.strerror}" if error.filename else error))
+        cause = error.strerror or error
+        sys.stderr.write(_line("error", f"{error.filename}: {cause}" if error.filename else cause))
         _discard_output()
         return 1
     return 0

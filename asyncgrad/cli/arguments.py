@@ -1,8 +1,11 @@
 """The commands and their options. This imports nothing slow."""
 
 import argparse
+import os
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import NoReturn
+
+from asyncgrad import __version__
 
 DEFAULT_MODELS = {
     "embed": "sentence-transformers/all-MiniLM-L6-v2",
@@ -13,6 +16,7 @@ DEFAULT_MODELS = {
     "chat": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "transcribe": "openai/whisper-base",
 }
+LITERAL = "\0"  # Marks what follows `--`. No real argument can hold it.
 
 
 class Parser(argparse.ArgumentParser):
@@ -20,18 +24,10 @@ class Parser(argparse.ArgumentParser):
         self.exit(2, f"asyncgrad: error: {message}; see `{self.prog} --help`\n")
 
 
-class Version(argparse.Action):
-    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
-        from importlib.metadata import version  # As slow to import as all the rest.
-
-        print("asyncgrad", version("asyncgrad"))
-        parser.exit()
-
-
 def parse(argv: Sequence[str]) -> argparse.Namespace:
     """The result's `run` names the module and the coroutine function that carry out the command."""
     parser = Parser(prog="asyncgrad", description="Run Hugging Face models on any GPU.")
-    parser.add_argument("--version", action=Version, nargs=0, help="show the version and exit")
+    parser.add_argument("--version", action="version", version=f"asyncgrad {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
 
     def command(name: str, module: str, summary: str) -> Parser:
@@ -53,9 +49,13 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     _tune(command("tune", "machine", "find the fastest kernels for this GPU, and keep them on disk"))
     _download(command("download", "machine", "fetch models into the cache, without opening a device"))
 
-    # Only a command's own parser can take texts and options in any order.
+    # Only a command's own parser can take texts and options in any order, and it then loses track of `--`.
     if argv and argv[0] in commands.choices:
-        return commands.choices[argv[0]].parse_intermixed_args(argv[1:])
+        end = argv.index("--") if "--" in argv else len(argv)
+        marked = [LITERAL + text for text in argv[end + 1 :]]
+        return commands.choices[argv[0]].parse_intermixed_args([*argv[1:end], *marked])
+    if set(argv) & commands.choices.keys() and argv[0] not in ("-h", "--help", "--version"):
+        parser.error("the command goes before its options")
     parser.parse_args(argv)
     parser.print_help()
     parser.exit(2)
@@ -63,16 +63,23 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
 
 def _embed(parser: Parser) -> None:
     _text_inputs(parser, "TEXT", "texts to embed")
-    parser.add_argument("-o", "--output", metavar="FILE", help="a .npy file, or else JSONL (default: stdout)")
-    parser.add_argument("--prompt", metavar="TEXT", help="text to put before each line, such as 'query: '")
-    parser.add_argument("--prompt-name", metavar="NAME", help="one of the model's own prompts")
+    parser.add_argument(
+        "-o",
+        "--output",
+        type=_destination,
+        metavar="FILE",
+        help="a .npy file, or else JSONL (default: stdout)",
+    )
+    either = parser.add_mutually_exclusive_group()
+    either.add_argument("--prompt", metavar="TEXT", help="text to put before each line, such as 'query: '")
+    either.add_argument("--prompt-name", metavar="NAME", help="one of the model's own prompts")
     parser.add_argument(
         "--normalize", action=argparse.BooleanOptionalAction, help="unit length (default: as the model says)"
     )
 
 
 def _rerank(parser: Parser) -> None:
-    parser.add_argument("query", metavar="QUERY")
+    parser.add_argument("query", type=_text, metavar="QUERY")
     _text_inputs(parser, "DOCUMENT", "documents to sort")
     parser.add_argument("--top-k", type=_positive, metavar="N", help="print only the best N")
 
@@ -90,14 +97,20 @@ def _classify(parser: Parser) -> None:
 
 
 def _generate(parser: Parser) -> None:
-    parser.add_argument("texts", nargs="*", metavar="PROMPT", help="default: all of --input, or of stdin")
-    parser.add_argument("-i", "--input", metavar="FILE", help="text to put after the prompt; - is stdin")
+    parser.add_argument(
+        "texts", nargs="*", type=_text, metavar="PROMPT", help="default: all of --input, or of stdin"
+    )
+    parser.add_argument(
+        "-i", "--input", type=_path, metavar="FILE", help="text to put after the prompt; - is stdin"
+    )
     parser.add_argument("--raw", action="store_true", help="continue the text, with no chat template")
     _sampling_options(parser)
 
 
 def _transcribe(parser: Parser) -> None:
-    parser.add_argument("files", nargs="*", metavar="FILE", help="audio or video files (default: stdin)")
+    parser.add_argument(
+        "files", nargs="*", type=_text, metavar="FILE", help="audio or video files (default: stdin)"
+    )
     parser.add_argument("--translate", action="store_true", help="give English, whatever is spoken")
     parser.add_argument("--language", metavar="CODE", help="such as en or fr (default: detect it)")
     parser.add_argument("--timestamps", action="store_true", help="print each segment with its times")
@@ -113,8 +126,12 @@ def _download(parser: Parser) -> None:
 
 
 def _text_inputs(parser: Parser, name: str, what: str) -> None:
-    parser.add_argument("texts", nargs="*", metavar=name, help=f"{what} (default: the lines of stdin)")
-    parser.add_argument("-i", "--input", metavar="FILE", help="a UTF-8 file with one on each line")
+    parser.add_argument(
+        "texts", nargs="*", type=_text, metavar=name, help=f"{what} (default: the lines of stdin)"
+    )
+    parser.add_argument(
+        "-i", "--input", type=_path, metavar="FILE", help="a UTF-8 file with one on each line"
+    )
     parser.add_argument(
         "--no-truncate",
         dest="truncate",
@@ -134,7 +151,7 @@ def _sampling_options(parser: Parser) -> None:
     add("--repetition-penalty", type=float, metavar="R", help="above 1, discourages repeats")
     add("--seed", type=int, metavar="N", help="makes sampling repeatable")
     add("--stop", action="append", metavar="TEXT", help="end before this text; may be repeated")
-    add("--json-schema", metavar="FILE", help="make the answer valid under this JSON schema")
+    add("--json-schema", type=_path, metavar="FILE", help="make the answer valid under this JSON schema")
 
 
 def _model_options(parser: Parser, command: str) -> None:
@@ -147,13 +164,13 @@ def _model_options(parser: Parser, command: str) -> None:
     _hub_options(group)
     add = parser.add_argument_group("profiling").add_argument
     add("--profile", action="store_true", help="print the time of each kernel to stderr")
-    add("--trace", metavar="FILE", help="save a trace that Perfetto opens")
-    add("--wgsl", metavar="FILE", help="save the generated code of the kernels that ran")
+    add("--trace", type=_destination, metavar="FILE", help="save a trace that Perfetto opens")
+    add("--wgsl", type=_destination, metavar="FILE", help="save the generated code of the kernels that ran")
 
 
 def _model_list(parser: Parser, default: str) -> None:
     described = f"Hub ids, folders, or names of commands for their default models (default: {default})"
-    parser.add_argument("models", nargs="*", metavar="MODEL", help=described)
+    parser.add_argument("models", nargs="*", type=_text, metavar="MODEL", help=described)
     parser.add_argument("-m", "--model", action="append", default=[], help="one more of those")
     _hub_options(parser)
 
@@ -171,6 +188,26 @@ def _hub_options(parser: argparse._ActionsContainer) -> None:
         action=argparse.BooleanOptionalAction,
         help="show progress bars (default: if stderr is a terminal)",
     )
+
+
+def _text(text: str) -> str:
+    return text.removeprefix(LITERAL)
+
+
+def _path(text: str) -> str:
+    if not text:  # Most likely a shell variable that is not set.
+        raise argparse.ArgumentTypeError("the file's name is empty")
+    return text
+
+
+def _destination(text: str) -> str:
+    """Checked now, since some files are only written once the work is done."""
+    folder, name = os.path.split(_path(text))
+    if not name or os.path.isdir(text):
+        raise argparse.ArgumentTypeError(f"{text} is a folder, not a file")
+    if not os.path.isdir(folder or "."):
+        raise argparse.ArgumentTypeError(f"there is no folder {folder}")
+    return text
 
 
 def _positive(text: str) -> int:

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 import sys
 from argparse import Namespace
 from collections.abc import AsyncIterator
@@ -22,6 +23,8 @@ TASKS = {
     "ForSequenceClassification": "TextClassifier",
     "Whisper": "Transcriber",
 }
+
+warn = logging.getLogger("asyncgrad").warning
 
 
 def shows_progress(args: Namespace) -> bool:

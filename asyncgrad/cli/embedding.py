@@ -23,6 +23,8 @@ async def embed(args: Namespace) -> None:
     if lines.input and lines.input.is_at(path):
         raise InputError(f"{path} is also the input, and would be lost; choose another --output")
     with output(path) as file:
+        if as_npy and not file.seekable():
+            raise InputError(f"{path} is a pipe, but a .npy file starts with its row count; use JSONL")
         embedder = await Embedder.load(model_name(args, "embed"), **load_options(args))
         compute = partial(
             embedder.embed,

@@ -76,9 +76,9 @@ class Input:
 
 
 @contextlib.contextmanager
-def output(path: str | None) -> Iterator[BinaryIO]:
-    """Stdout, or a file that takes the place of `path` only if the block ends without an error."""
-    if path is None or path == "-":
+def output(path: str) -> Iterator[BinaryIO]:
+    """Stdout for "-", or a file that takes the place of `path` only if the block ends without an error."""
+    if path == "-":
         yield sys.stdout.buffer
     elif os.path.exists(path) and not os.path.isfile(path):  # A pipe, or the like of /dev/null.
         with open(path, "wb") as file:

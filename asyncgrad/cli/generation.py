@@ -8,12 +8,14 @@ from argparse import Namespace
 from collections.abc import Iterator
 from dataclasses import asdict
 from importlib import import_module
-from typing import Any
+from typing import Any, TypeAlias
 
-from asyncgrad.cli.common import load_options, model_name, print_json, profiled
+from asyncgrad.cli.common import load_options, model_name, print_json, profiled, warn
 from asyncgrad.cli.files import Input
 from asyncgrad.errors import InputError
 from asyncgrad.tasks.generator import Generator, Options, Prompt
+
+Messages: TypeAlias = list[dict[str, str]]
 
 
 async def generate(args: Namespace) -> None:
@@ -39,9 +41,14 @@ async def chat(args: Namespace) -> None:
             if line.strip() == "/clear":
                 messages = _opening(args)
             elif line.strip():
-                messages.append(_message("user", line))
-                await _make_room(llm, messages, len(_opening(args)), args.max_tokens)
-                messages.append(_message("assistant", await _answer(llm, messages, options, args.json)))
+                try:
+                    asked = await _with_room(llm, [*messages, _message("user", line)], args)
+                except InputError as error:
+                    if not sys.stdin.isatty():
+                        raise
+                    warn(error)  # One bad paste must not cost the conversation.
+                    continue
+                messages = [*asked, _message("assistant", await _answer(llm, asked, options, args.json))]
 
 
 async def _load(args: Namespace, command: str) -> Generator:
@@ -57,16 +64,23 @@ async def _answer(llm: Generator, prompt: Prompt, options: Options, as_json: boo
         print_json(asdict(stream.result))
     else:
         print(flush=True)
+        cut_as_asked = options["max_tokens"] and options["json_schema"] is None
+        if stream.result.finish_reason == "length" and not cut_as_asked:
+            warn("the answer was cut short by the limit on tokens")
     return stream.result.text
 
 
-async def _make_room(llm: Generator, messages: list[dict[str, str]], kept: int, wanted: int | None) -> None:
-    """Forget the oldest turns, after the first `kept` messages, until there is room for an answer."""
-    limit, count = llm.max_context - min(wanted or llm.max_context, llm.max_context // 4), len(messages)
-    while len(messages) > kept + 1 and await llm.count_tokens(messages) > limit:
-        del messages[kept : kept + 2]
-    if len(messages) < count:
-        print("asyncgrad: warning: the context is full, so the oldest turns are forgotten", file=sys.stderr)
+async def _with_room(llm: Generator, messages: Messages, args: Namespace) -> Messages:
+    """The conversation less its oldest turns, as far as an answer needs their room."""
+    context, opening, kept = llm.max_context, len(_opening(args)), list(messages)
+    limit = context - min(args.max_tokens or context, context // 4)
+    while (count := await llm.count_tokens(kept)) > limit and len(kept) > opening + 1:
+        del kept[opening : opening + 2]
+    if count >= context:
+        raise InputError(f"that message needs {count:,} tokens, but the context is {context:,}; shorten it")
+    if len(kept) < len(messages):
+        warn("the context is full, so the oldest turns are forgotten")
+    return kept
 
 
 def _prompt(args: Namespace) -> str:
@@ -94,14 +108,17 @@ def _options(args: Namespace) -> Options:
     }
 
 
-def _schema(path: str) -> Any:
+def _schema(path: str) -> dict[str, Any]:
     try:
-        return json.loads(Input(path).text())
+        schema = json.loads(Input(path).text())
     except (json.JSONDecodeError, RecursionError) as error:
         raise InputError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(schema, dict):
+        raise InputError(f'{path} must hold a JSON object, such as {{"type": "string"}}')
+    return schema
 
 
-def _opening(args: Namespace) -> list[dict[str, str]]:
+def _opening(args: Namespace) -> Messages:
     return [] if args.system is None else [_message("system", args.system)]
 
 

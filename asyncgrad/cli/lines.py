@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from itertools import chain
 from typing import Any, NamedTuple, TypeVar
 
-from asyncgrad.cli.common import progress_bar, shows_progress
+from asyncgrad.cli.common import progress_bar, shows_progress, warn
 from asyncgrad.cli.files import Input
 from asyncgrad.errors import InputError
 from asyncgrad.tasks.task import in_thread
@@ -18,6 +18,7 @@ T = TypeVar("T")
 
 CHUNK = 1024  # Lines in one call to the model.
 CHUNKS_AHEAD = 3  # Enough that the device has work while we read and write.
+TEXT_SUFFIXES = (".csv", ".jsonl", ".md", ".tsv", ".txt")
 
 
 class Chunk(NamedTuple):
@@ -40,8 +41,8 @@ class Lines:
             if self.input.file.isatty():
                 print("Type one text on each line. End the input to finish.", file=sys.stderr)
                 self._shows_progress = False
-        elif os.path.isfile(args.texts[0]) and args.texts[0].endswith(".txt"):
-            print(f"asyncgrad: warning: to read {args.texts[0]}, put --input before it", file=sys.stderr)
+        elif os.path.isfile(args.texts[0]) and args.texts[0].lower().endswith(TEXT_SUFFIXES):
+            warn(f"to read {args.texts[0]}, put --input before it")
 
     async def first(self) -> str:
         """A look at the first text, which stays to be read."""

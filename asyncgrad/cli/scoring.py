@@ -6,6 +6,7 @@ from functools import partial
 import asyncgrad
 from asyncgrad.cli.common import fetch, load_options, model_name, print_json, profiled, task_name
 from asyncgrad.cli.lines import Chunk, Lines
+from asyncgrad.errors import InputError
 from asyncgrad.ir.dtypes import Array
 from asyncgrad.tasks.labels import Label
 
@@ -19,6 +20,8 @@ async def rerank(args: Namespace) -> None:
     ranking: list[tuple[float, int, str]] = []  # With scores negated, so that ties keep their order.
 
     def add(chunk: Chunk, scores: Array) -> None:
+        if scores.ndim > 1:
+            raise InputError(f"{args.model} gives {scores.shape[1]} scores, not one; name a reranker")
         indices = range(chunk.start, chunk.start + len(scores))
         ranking.extend(zip((-scores).tolist(), indices, chunk.texts, strict=True))
         if args.top_k and len(ranking) > 2 * args.top_k:
