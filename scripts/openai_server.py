@@ -9,6 +9,7 @@ import argparse
 import asyncio
 import base64
 import json
+import sys
 import time
 import uuid
 from collections.abc import AsyncIterator, Awaitable
@@ -20,7 +21,7 @@ from fastapi import APIRouter, FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.middleware.trustedhost import TrustedHostMiddleware
 from fastapi.responses import JSONResponse, Response, StreamingResponse
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, model_validator
 
 from asyncgrad import AsyncgradError, Completion, Embedder, Generator, InputError, OverloadedError, Stream
 
@@ -37,6 +38,16 @@ class Body(BaseModel, extra="forbid"):
 
     model: str = ""  # Any name will do. The answer gives the real one.
     user: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def without_nulls(cls, body: Any) -> Any:
+        """Some clients send null for every option that they leave unset."""
+        return (
+            {name: value for name, value in body.items() if value is not None}
+            if isinstance(body, dict)
+            else body
+        )
 
 
 class EmbeddingBody(Body):
@@ -80,11 +91,13 @@ class ChatBody(Body):
     seed: int | None = None
     stop: str | list[str] | None = None
     response_format: ResponseFormat = ResponseFormat()
-    stream: bool | None = False
+    stream: bool = False
     stream_options: StreamOptions | None = None
-    n: Literal[1] | None = None
-    frequency_penalty: float | None = Field(None, ge=0, le=0)
-    presence_penalty: float | None = Field(None, ge=0, le=0)
+    # Clients often send these with the values that change nothing.
+    n: Literal[1] = 1
+    logprobs: Literal[False] = False
+    frequency_penalty: float = Field(0, ge=0, le=0)
+    presence_penalty: float = Field(0, ge=0, le=0)
 
 
 @api.get("/health")
@@ -203,8 +216,9 @@ async def refuse(_: Request, error: Exception) -> Response:
         status, kind = 400, "invalid_request_error"
     elif isinstance(error, OverloadedError):
         status, kind = 429, "rate_limit_error"
+    message = str(error).removesuffix(", or pass truncate=True")  # A client has no such option.
     return Response(
-        json.dumps({"error": {"message": str(error), "type": kind}}), status, None, "application/json"
+        json.dumps({"error": {"message": message, "type": kind}}), status, None, "application/json"
     )
 
 
@@ -212,8 +226,8 @@ def create_app(embedding_model: str, chat_model: str, device: str = "auto") -> F
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[dict[str, Any]]:
         async with (
-            await Embedder.load(embedding_model, device=device, progress=True) as embedder,
-            await Generator.load(chat_model, device=device, progress=True) as llm,
+            await Embedder.load(embedding_model, device=device, progress=sys.stderr.isatty()) as embedder,
+            await Generator.load(chat_model, device=device, progress=sys.stderr.isatty()) as llm,
         ):
             yield {
                 "embedder": embedder,

@@ -18,7 +18,7 @@ from asyncgrad import AsyncgradError, Embedder, Reranker
 
 SUFFIXES = (".txt", ".md", ".rst")
 CANDIDATES = 50  # The reranker reads query and passage together, which is too slow for every passage.
-WIDTH = 600  # Characters: about half of what the embedder reads, in English.
+WIDTH = 400  # Characters: few enough that the embedder reads all of them, even in code and tables.
 
 
 class Passage(NamedTuple):
@@ -49,8 +49,8 @@ async def search(args: argparse.Namespace) -> None:
     if not passages:
         sys.exit(f"{args.folder} has no text in files that end with {', '.join(SUFFIXES)}")
     async with (
-        await Embedder.load(args.embedder, device=args.device) as embedder,
-        await Reranker.load(args.reranker, device=args.device) as reranker,
+        await Embedder.load(args.embedder, device=args.device, progress=sys.stderr.isatty()) as embedder,
+        await Reranker.load(args.reranker, device=args.device, progress=sys.stderr.isatty()) as reranker,
     ):
         index = await embedder.embed([passage.text for passage in passages], normalize=True)
 
@@ -77,8 +77,13 @@ def main() -> None:
     parser.add_argument("--embedder", default="sentence-transformers/all-MiniLM-L6-v2")
     parser.add_argument("--reranker", default="cross-encoder/ms-marco-MiniLM-L6-v2")
     parser.add_argument("--device", default="auto")
+    args = parser.parse_args()
+    if not args.folder.is_dir():
+        parser.error(f"{args.folder} is not a folder")
+    if args.top_k < 1:
+        parser.error("--top-k must be at least 1")
     try:
-        asyncio.run(search(parser.parse_args()))
+        asyncio.run(search(args))
     except (AsyncgradError, OSError) as error:
         sys.exit(str(error))
 

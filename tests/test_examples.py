@@ -131,6 +131,11 @@ async def test_server_stops_working_for_a_client_that_leaves(client, server, ans
     assert (await streamed(client, max_tokens=4))[0] == answer.text
 
 
+async def test_server_takes_null_and_neutral_options_as_unset(client, answer):
+    unset = {"tools": None, "response_format": None, "logprobs": False, "n": 1, "presence_penalty": 0}
+    assert (await streamed(client, max_tokens=4, **unset))[0] == answer.text
+
+
 async def test_server_refuses_what_it_cannot_honour(client):
     for options, cause in [
         ({"temperature": -1}, "temperature"),
@@ -139,7 +144,10 @@ async def test_server_refuses_what_it_cannot_honour(client):
     ]:
         with pytest.raises(openai.BadRequestError, match=cause):
             await streamed(client, **options)
-    for texts, cause in [(["fine", "word " * 300], "item 1: .* 256 tokens"), ([[1, 2]], "valid string")]:
+    for texts, cause in [
+        (["fine", "word " * 300], "item 1: .* 256 tokens.* split it$"),
+        ([[1, 2]], "valid string"),
+    ]:
         with pytest.raises(openai.BadRequestError, match=cause):
             await client.embeddings.create(model=MINILM, input=texts)
     with pytest.raises(openai.BadRequestError):
