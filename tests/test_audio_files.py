@@ -26,7 +26,7 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def spectrogram(folder):
     log_mel = LogMel(find_checkpoint(folder), 20, 100)
-    return lambda audio: log_mel(audio, threading.Event())[0]
+    return lambda audio, rate=None: log_mel(audio, threading.Event(), rate)[0]
 
 
 def notes(rate):
@@ -74,6 +74,13 @@ def test_a_file_keeps_its_pitch_and_length_at_any_rate(form, spectrogram):
     mel = spectrogram(encoded(*form))
     assert pitches(mel) == pitches(spectrogram(notes(RATE)))
     assert 150 <= len(mel) <= 153  # Some codecs round up to a whole block.
+
+
+@pytest.mark.parametrize("rate", [8000, 16000, 44100])
+def test_an_array_keeps_its_pitch_and_length_at_the_rate_that_it_is_given(rate, spectrogram, monkeypatch):
+    monkeypatch.setattr("asyncgrad.tasks.audio.PIECE", 5000)
+    mel = spectrogram(np.stack([notes(rate)] * 2, 1).astype(float), rate)
+    assert (pitches(mel), len(mel)) == (pitches(spectrogram(notes(RATE))), 150)
 
 
 def test_joined_recordings_may_change_their_rate(spectrogram):

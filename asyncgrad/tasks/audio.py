@@ -6,6 +6,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from io import BytesIO
 from itertools import chain, groupby
+from numbers import Integral
+from types import ModuleType
 from typing import Any, BinaryIO, TypeAlias
 
 import numpy as np
@@ -21,6 +23,8 @@ RATE = 16_000  # Samples a second.
 HOP = 160  # Samples between frames.
 MAX_CHANNELS = 8  # Of an array, whose shorter axis is taken for them.
 PIECE = 30 * RATE
+RATES = range(1_000, 768_001)
+LOUDEST = 100  # Floats may overshoot 1, but this far they are integers that were not scaled.
 DYNAMIC_RANGE = 8  # Powers of ten below the loudest value, where the spectrogram is cut off.
 
 
@@ -38,13 +42,13 @@ class LogMel:
         self._taper = np.hanning(self._size + 1)[:-1].astype(F32)
         self._filters = _mel_filters(bands, self._size)
 
-    def __call__(self, audio: object, cancelled: threading.Event) -> tuple[Array, int]:
+    def __call__(self, audio: object, cancelled: threading.Event, rate: object = None) -> tuple[Array, int]:
         """A row for each frame, padded with silence up to one window, and how many precede that padding.
 
         This blocks. Only a piece of the samples is held at a time.
         """
         size, window = self._size, self.frames * HOP
-        pieces = _at_least(window, _pieces(audio), cancelled)
+        pieces = _at_least(window, _pieces(audio, rate), cancelled)
         first = next(pieces, None)
         if first is None:
             raise InputError("the audio has no samples")
@@ -55,18 +59,17 @@ class LogMel:
             pending = np.concatenate([pending[len(blocks[-1]) * HOP :], piece])
         blocks.append(self._log_power(np.pad(pending, (0, size // 2), "reflect")))
         mel = np.concatenate(blocks)
-        if not np.isfinite(peak := mel.max()):
-            raise InputError("the audio holds NaN or huge values; give samples from -1 to 1")
-        np.maximum(mel, peak - DYNAMIC_RANGE, out=mel)
+        np.maximum(mel, mel.max() - DYNAMIC_RANGE, out=mel)
         mel /= 4
         mel += 1
         return mel, len(mel) if len(first) >= window else len(first) // HOP
 
     def _log_power(self, samples: Array) -> Array:
         """Of every frame but the last, which transformers drops at the end of the audio."""
-        with np.errstate(over="ignore", invalid="ignore"):
-            spectra = np.fft.rfft(sliding_window_view(samples, self._size)[::HOP][:-1] * self._taper)
-            power: Array = np.log10(np.maximum((spectra.real**2 + spectra.imag**2) @ self._filters, 1e-10))
+        if not abs(samples).max() < LOUDEST:
+            raise InputError("the audio holds NaN or huge values; give floats from -1 to 1, or int16")
+        spectra = np.fft.rfft(sliding_window_view(samples, self._size)[::HOP][:-1] * self._taper)
+        power: Array = np.log10(np.maximum((spectra.real**2 + spectra.imag**2) @ self._filters, 1e-10))
         return power
 
 
@@ -95,15 +98,23 @@ def _at_least(count: int, pieces: Iterable[Array], cancelled: threading.Event) -
         yield np.concatenate(held)
 
 
-def _pieces(audio: Any) -> Iterator[Array]:
+def _pieces(audio: Any, rate: object) -> Iterator[Array]:
     """Mono float32 samples at RATE."""
     if isinstance(audio, np.ndarray):
-        return _from_array(audio)
+        if rate is None or rate == RATE:
+            return _from_array(audio)
+        if not isinstance(rate, Integral) or int(rate) not in RATES:
+            raise InputError(
+                f"sample_rate must be an integer from {RATES[0]:,} to {RATES[-1]:,}, not {rate!r:.60}"
+            )
+        return _resampled(_frame(piece, int(rate)) for piece in _from_array(audio))
+    if rate is not None:
+        raise InputError("sample_rate is for arrays, since a file gives its own; leave it out")
     if isinstance(audio, bytes | bytearray | memoryview):
         return _from_file(BytesIO(audio))
     if isinstance(audio, str | os.PathLike) or hasattr(audio, "read"):
         return _from_file(audio)
-    raise InputTypeError(f"audio is a path, bytes, a file or an array at 16 kHz, not {type(audio).__name__}")
+    raise InputTypeError(f"audio is a path, bytes, a file or a NumPy array, not {type(audio).__name__}")
 
 
 def _from_array(samples: Array) -> Iterator[Array]:
@@ -120,12 +131,7 @@ def _from_array(samples: Array) -> Iterator[Array]:
 
 
 def _from_file(source: Any) -> Iterator[Array]:
-    try:
-        import av
-    except ImportError as error:
-        raise MissingExtraError("audio files need PyAV: pip install 'asyncgrad[audio]'") from error
-
-    is_path = isinstance(source, str | os.PathLike)
+    av, is_path = _pyav(), isinstance(source, str | os.PathLike)
     name = os.fspath(source) if is_path else "the audio"
     try:
         with ExitStack() as stack:
@@ -137,10 +143,8 @@ def _from_file(source: Any) -> Iterator[Array]:
                 raise ValueError("it has no sound track")
             # Joined recordings can change their form partway, which one resampler refuses.
             for _, frames in groupby(container.decode(audio=0), _form):
-                resampler = av.AudioResampler("flt", rate=RATE)
-                for frame in chain.from_iterable(map(resampler.resample, chain(frames, [None]))):
-                    yield frame.to_ndarray().reshape(frame.samples, -1).mean(1)
-    except (av.FFmpegError, OSError, ValueError) as error:
+                yield from _resampled(frames)
+    except (av.FFmpegError, OSError, TypeError, ValueError) as error:
         cause = getattr(error, "strerror", None) or str(error)
         raise InputError(
             f"cannot read {name:.200} ({cause}); pass an audio file, or its local path"
@@ -149,3 +153,25 @@ def _from_file(source: Any) -> Iterator[Array]:
 
 def _form(frame: Any) -> tuple[str, str, int]:
     return frame.format.name, frame.layout.name, frame.sample_rate
+
+
+def _frame(samples: Array, rate: int) -> Any:
+    frame = _pyav().AudioFrame.from_ndarray(samples[None], "flt", "mono")
+    frame.sample_rate = rate
+    return frame
+
+
+def _resampled(frames: Iterable[Any]) -> Iterator[Array]:
+    resampler = _pyav().AudioResampler("flt", rate=RATE)
+    for frame in chain.from_iterable(map(resampler.resample, chain(frames, [None]))):
+        yield frame.to_ndarray().reshape(frame.samples, -1).mean(1)
+
+
+def _pyav() -> ModuleType:
+    try:
+        import av
+    except ImportError as error:
+        raise MissingExtraError(
+            "audio files and rates other than 16 kHz need PyAV: pip install 'asyncgrad[audio]'"
+        ) from error
+    return av
