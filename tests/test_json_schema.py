@@ -70,6 +70,11 @@ async def test_a_stream_joins_to_the_same_json(llm):
     assert "".join(pieces) == (await llm.generate("a", json_schema=PERSON)).text
 
 
+async def test_a_schema_cannot_change_the_layout_of_json(llm):
+    schema = {"const": [2**53, 2], "x-guidance": {"item_separator": ";"}}
+    assert json.loads((await llm.generate("a", json_schema=schema)).text) == schema["const"]
+
+
 async def test_json_that_runs_out_of_tokens_says_so(llm):
     done = await llm.generate("a", json_schema=PERSON, max_tokens=3)
     assert done.finish_reason == "length" and done.text.startswith("{")
@@ -94,6 +99,9 @@ async def test_an_end_token_that_is_also_text_cannot_cut_the_json_short(tmp_path
         ({"type": "string", "format": "postcode"}, InputError, "postcode"),
         ({"type": "integer", "minimum": 3, "maximum": 2}, InputError, "cannot be enforced"),
         ({"$ref": "#/$defs/absent"}, InputError, "absent"),
+        ({"type": "string", "pattern": "(?=a)a"}, InputError, "look-ahead"),
+        ({"enum": [2**53 + 1]}, InputError, "9007199254740993"),
+        ({"type": "object", "minProperties": 2}, InputError, "minProperties=2"),
         ({"$ref": "#"}, InputError, "json_schema"),
         ({"enum": {1, 2}}, InputError, "not valid JSON"),
         ({"const": "\ud800"}, InputError, "surrogate"),

@@ -16,9 +16,9 @@ MAX_CHARACTERS = 100_000
 MAX_OBJECTS = 2000
 # llguidance follows references by recursion, and a few thousand levels overflow the stack of the process.
 MAX_REFERRING = 500
+MAX_INTEGER = 2**53  # llguidance holds numbers as float64, and would write a neighbour of a larger one.
 # Given free whitespace, a small model can write nothing else until its context ends.
 LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-STRICT = {"lenient": False, "coerce_one_of": False}  # A schema could otherwise turn these on for itself.
 
 
 class SchemaConstraint:
@@ -38,7 +38,8 @@ class SchemaConstraint:
     def _next_mask(self) -> Array:
         mask = np.frombuffer(self._matcher.compute_bitmask(), U32)[: self._words].copy()
         if self._matcher.is_error():
-            reason = self._matcher.get_error().partition("\n")[0]
+            reason = self._matcher.get_error().partition("<state>")[0]
+            reason = " ".join(reason.split())
             raise InputError(f"json_schema cannot be enforced ({reason:.300}); simplify that part of it")
         if not self._matcher.is_accepting():  # An end token may be ordinary text too, such as a newline.
             for token in self._end_tokens:
@@ -66,7 +67,7 @@ class SchemaCompiler:
                 raise InputError(f"with json_schema, the text ends where the JSON does; leave out {name}")
         text, llguidance = _checked(options["json_schema"]), _llguidance()
         try:
-            grammar = llguidance.LLMatcher.grammar_from_json_schema(text, LAYOUT, STRICT)
+            grammar = llguidance.LLMatcher.grammar_from_json_schema(text, LAYOUT)
         except ValueError as error:
             raise InputError(f"json_schema cannot be read ({error}); simplify that part of it") from None
         matcher = llguidance.LLMatcher(self._indexed_vocabulary(), grammar, log_level=0)
@@ -104,15 +105,18 @@ def _checked(schema: object) -> str:
             f"json_schema must be a dict, such as json.loads() or a Pydantic model's model_json_schema() "
             f"gives, not {type(schema).__name__}"
         )
-    text = ""
+    text, schema = "", dict(schema)
+    schema.pop("x-guidance", None)  # With these options, llguidance would write invalid JSON.
     try:
         # Piece by piece, so that a huge schema is refused at once.
-        for piece in json.JSONEncoder(ensure_ascii=False, allow_nan=False).iterencode(dict(schema)):
+        for piece in json.JSONEncoder(ensure_ascii=False, allow_nan=False).iterencode(schema):
             text += piece
             if len(text) > MAX_CHARACTERS:
                 break
         else:
             objects, referring = _count(schema)
+    except InputError:
+        raise
     except (TypeError, ValueError, RecursionError) as error:
         raise InputError(f"json_schema is not valid JSON ({error}); use only values that JSON has") from None
     if len(text) > MAX_CHARACTERS:
@@ -128,6 +132,7 @@ def _checked(schema: object) -> str:
 
 def _count(value: object) -> tuple[int, int]:
     """How many objects a JSON value has, and how many of those have a $ref in or below them."""
+    _check_enforced(value)
     children = (
         value.values() if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else ()
     )
@@ -136,3 +141,17 @@ def _count(value: object) -> tuple[int, int]:
     if isinstance(value, Mapping):
         return objects + 1, referring + (referring > 0 or "$ref" in value)
     return objects, referring
+
+
+def _check_enforced(value: object) -> None:
+    """Refuse what llguidance accepts, and then does not keep to."""
+    match value:
+        case int() if abs(value) > MAX_INTEGER:
+            raise InputError(
+                f"json_schema has {value}, but integers must be within ±2**53; use a smaller one"
+            )
+        # It may write a key twice, and counts both.
+        case {"minProperties": int(least), **others} if least > 1:
+            required = others.get("required")
+            if not isinstance(required, list) or least > len(required) + 1:
+                raise InputError(f"json_schema cannot enforce minProperties={least}; list keys in 'required'")
