@@ -87,7 +87,8 @@ async def test_labels_are_the_softmax_of_the_logits_best_first(vit):
 async def test_every_form_of_one_image_gives_the_same_logits(vit, tmp_path):
     (path := tmp_path / "picture.png").write_bytes(png := encoded(PICTURE))
     with_alpha = np.dstack([PICTURE, PICTURE[..., 0]])
-    arrays = [PICTURE.astype(int), PICTURE.transpose(2, 0, 1), PICTURE.astype(np.uint16) * 257, with_alpha]
+    arrays = [PICTURE.astype(int), PICTURE.transpose(2, 0, 1), with_alpha]
+    arrays += [PICTURE.astype(np.uint16), PICTURE.astype(np.uint16) * 257]
     files = [path, str(path), png, bytearray(png), BytesIO(png), encoded(with_alpha), encoded(PICTURE, "BMP")]
     for image in [*arrays, *files, Image.fromarray(PICTURE), encoded(PICTURE, "WEBP", lossless=True)]:
         assert_close(await vit.logits(image), LOGITS[0])
@@ -192,6 +193,13 @@ def png_that_claims(width, height):
 async def test_a_bad_image_is_refused_with_the_reason(image, error, message, vit):
     with pytest.raises(error, match=message):
         await vit.classify(image)
+
+
+async def test_other_spellings_of_the_preprocessors_settings_give_the_same_logits(tmp_path):
+    changes = {"preprocessor_config.json": {"size": 24, "default_to_square": False, "do_normalize": None}}
+    folder = media.write_tiny("vit-cropped", tmp_path, changes=changes)
+    classifier = await ImageClassifier.load(folder, device="cpu")
+    assert_close(await classifier.logits(PICTURES), media.arrays()["vit-cropped"])
 
 
 async def test_settings_saved_inside_a_processor_are_read(tmp_path):

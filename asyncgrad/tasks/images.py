@@ -53,8 +53,9 @@ class Preprocessor:
         convnext = _is_convnext(config, checkpoint.config)
         resize: Size | int | None = None
         crop = _size(config, "crop_size", None) if config.choice("do_center_crop", False, True) else None
-        if config.choice("do_resize", True, False):
-            resize = _size(config, "size", CONVNEXT_UNCROPPED if convnext else 224, square=not convnext)
+        if _is_on(config, "do_resize"):
+            square = config.choice("default_to_square", not convnext, convnext)
+            resize = _size(config, "size", CONVNEXT_UNCROPPED if convnext else 224, square)
             if convnext and not isinstance(resize, int):
                 raise config.unsupported("size", {"shortest_edge": resize[0]})
             if convnext and crop:
@@ -67,9 +68,9 @@ class Preprocessor:
         if isinstance(size, int):  # The images of a batch must have one shape.
             raise config.unsupported("crop_size" if crop else "size", {"height": size, "width": size})
         resample = config.choice("resample", BICUBIC if convnext else BILINEAR, *range(6))
-        factor = config.number("rescale_factor", 1 / 255) if config.choice("do_rescale", True, False) else 1
+        factor = config.number("rescale_factor", 1 / 255) if _is_on(config, "do_rescale") else 1
         mean, std = np.zeros(3), np.ones(3)
-        if config.choice("do_normalize", True, False):
+        if _is_on(config, "do_normalize"):
             mean, std = _channels(config, "image_mean"), _channels(config, "image_std")
         return cls(resize, size, bool(crop), resample, factor / std, -mean / std)
 
@@ -154,13 +155,11 @@ def _as_bytes(array: Array) -> Array:
         array = array[..., 0]
     if array.dtype.kind == "b":
         return np.where(array, 255, 0).astype(U8)
-    if array.dtype.kind == "u" and array.itemsize <= 2:
-        return (array >> 8 * (array.itemsize - 1)).astype(U8)
-    if array.dtype.kind not in "iu" or array.min() < 0 or array.max() > 255:
-        raise InputError(
-            f"these {array.dtype} pixels have no known range; convert them to uint8, from 0 to 255"
-        )
-    return array.astype(U8)
+    if array.dtype.kind in "iu" and array.min() >= 0 and array.max() <= 255:
+        return array.astype(U8)
+    if array.dtype.kind == "u" and array.itemsize == 2:
+        return (array >> 8).astype(U8)
+    raise InputError(f"these {array.dtype} pixels have no known range; convert them to uint8, from 0 to 255")
 
 
 def _too_large() -> InputError:
@@ -172,6 +171,10 @@ def _require_pillow() -> None:
         import PIL.Image  # noqa: F401
     except ImportError as error:
         raise MissingExtraError("images need Pillow: pip install 'asyncgrad[image]'") from error
+
+
+def _is_on(config: Config, key: str) -> bool:
+    return config.choice(key, True, False) and key not in config.nulls
 
 
 def _is_convnext(config: Config, model: Config) -> bool:
