@@ -23,7 +23,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 def activation(config: Config, key: str, default: str) -> Callable[[Tensor], Tensor]:
-    return ACTIVATIONS[config.choice(key, default, *[name for name in ACTIVATIONS if name != default])]
+    return ACTIVATIONS[config.choice(key, default, *ACTIVATIONS)]
 
 
 def head_size(config: Config, width: int, heads: int, key: str = "num_attention_heads") -> int:

@@ -12,7 +12,7 @@ EPS = 1e-12  # Its config has no setting for this.
 class Attention(nn.Module):
     def __init__(self, config: Config) -> None:
         width = config.size("dim")
-        self.head_size = head_size(config, width, config.size("n_heads"), "n_heads")
+        self.head_size = head_size(config, width, config.size("num_attention_heads", "n_heads"), "n_heads")
         self.q_lin, self.k_lin, self.v_lin, self.out_lin = (nn.Linear(width, width) for _ in range(4))
 
     def forward(self, x: Tensor, ranges: Tensor) -> Tensor:
@@ -44,7 +44,8 @@ class Encoder(nn.Module):
             position_embeddings=Table(config.size("max_position_embeddings", default=512), width),
             LayerNorm=nn.LayerNorm(width, EPS),
         )
-        self.transformer = nn.Module(layer=[Layer(config) for _ in range(config.size("n_layers"))])
+        layers = config.size("num_hidden_layers", "n_layers")
+        self.transformer = nn.Module(layer=[Layer(config) for _ in range(layers)])
 
     def forward(self, ids: Tensor, positions: Tensor, type_ids: Tensor, ranges: Tensor) -> Tensor:
         embedded = self.embeddings.word_embeddings(ids) + self.embeddings.position_embeddings(positions)

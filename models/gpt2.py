@@ -55,7 +55,9 @@ class Decoder(nn.Module):
 
     def __init__(self, config: Config) -> None:
         config.choice("is_causal", True)
-        width, heads, layers = config.size("n_embd"), config.size("n_head"), config.size("n_layer")
+        config.choice("sliding_window", None)
+        width, heads = config.size("n_embd"), config.size("num_attention_heads", "n_head")
+        layers = config.size("num_hidden_layers", "n_layer")
         size = head_size(config, width, heads, "n_head")
         self.vocab_size, self.context = config.size("vocab_size"), config.size("n_positions", default=1024)
         self.cache_shape = layers, heads, size

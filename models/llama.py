@@ -46,12 +46,10 @@ def norm(config: Config, size: int) -> nn.RMSNorm:
 
 
 class Attention(nn.Module):
-    window: int | None = None
-
     def __init__(self, config: Config, number: int, kv_heads: int, size: int) -> None:
         width, heads = config.size("hidden_size"), config.size("num_attention_heads")
         input_bias, output_bias = self.biases(config)
-        self.number, self.size = number, size
+        self.number, self.size, self.window = number, size, self.sliding_window(config, number)
         self.q_proj = nn.Linear(width, heads * size, input_bias)
         self.k_proj = nn.Linear(width, kv_heads * size, input_bias)
         self.v_proj = nn.Linear(width, kv_heads * size, input_bias)
@@ -61,6 +59,13 @@ class Attention(nn.Module):
         """Whether the projections into and out of the heads have one."""
         bias = config.choice("attention_bias", False, True)
         return bias, bias
+
+    def sliding_window(self, config: Config, number: int) -> int | None:
+        """Llama has none, yet transformers would drop older keys from its cache while it generates."""
+        context = config.size("max_position_embeddings", default=Decoder.default_context)
+        if config.number("sliding_window", context) < context:
+            raise config.unsupported("sliding_window", None)
+        return None
 
     def project(self, x: Tensor) -> list[Tensor]:
         return [split_heads(layer(x), self.size) for layer in (self.q_proj, self.k_proj, self.v_proj)]

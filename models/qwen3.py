@@ -7,9 +7,10 @@ from . import llama, qwen2
 
 
 class Attention(llama.Attention):
+    sliding_window = staticmethod(qwen2.sliding_window)
+
     def __init__(self, config: Config, number: int, kv_heads: int, size: int) -> None:
         super().__init__(config, number, kv_heads, size)
-        self.window = qwen2.sliding_window(config, number)
         self.q_norm, self.k_norm = llama.norm(config, size), llama.norm(config, size)
 
     def project(self, x: Tensor) -> list[Tensor]:

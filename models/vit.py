@@ -6,11 +6,11 @@ from asyncgrad import nn
 from asyncgrad.checkpoint.config import Config
 from asyncgrad.convolution import channels_last, per_axis
 from asyncgrad.errors import InputError, UnsupportedError
-from asyncgrad.functional import concatenate, packed_attention
+from asyncgrad.functional import concatenate
 from asyncgrad.ir.dtypes import F32
 from asyncgrad.tensor import Tensor
 
-from ._blocks import activation, head_size
+from ._blocks import activation, attend, head_size
 
 
 class Embeddings(nn.Module):
@@ -43,9 +43,7 @@ class SelfAttention(nn.Module):
         self.query, self.key, self.value = (nn.Linear(width, width, bias) for _ in range(3))
 
     def forward(self, x: Tensor, ranges: Tensor) -> Tensor:
-        projections = self.query, self.key, self.value
-        q, k, v = (project(x).reshape(x.shape[0], -1, self.head_size) for project in projections)
-        return packed_attention(q, k, v, ranges).reshape(*x.shape)
+        return attend(self.query(x), self.key(x), self.value(x), self.head_size, ranges)
 
 
 class Layer(nn.Module):

@@ -62,7 +62,8 @@ class AudioEncoder(nn.Module):
         self.conv1 = nn.Conv1d(bands, width, 3, padding=1)
         self.conv2 = nn.Conv1d(width, width, 3, stride=2, padding=1)
         self.embed_positions = nn.Module(weight=nn.parameter(positions, width))
-        self.layers = [Layer(config, "encoder") for _ in range(config.size("encoder_layers"))]
+        layers = config.size("num_hidden_layers", "encoder_layers")
+        self.layers = [Layer(config, "encoder") for _ in range(layers)]
         self.layer_norm = nn.LayerNorm(width)
 
     def forward(self, mel: Tensor) -> Tensor:

@@ -27,8 +27,8 @@ def prose():
 
 
 async def load_weights(name, role, dtype, device):
-    loader = await Loader.start(name, {"device": device, "dtype": dtype})
-    model = await loader.model(role)
+    loader = await Loader.start(name, role, {"device": device, "dtype": dtype})
+    model = await loader.model()
     await loader.weights(model)
     return loader, model
 

@@ -9,6 +9,7 @@ from urllib.parse import unquote, urlsplit
 import pytest
 from huggingface_hub import constants, hf_hub_download, snapshot_download
 
+from asyncgrad import Generator
 from asyncgrad.checkpoint.source import find_checkpoint, weight_files
 from asyncgrad.errors import CheckpointError, ClosedError, InputError, UnsupportedError
 
@@ -172,8 +173,8 @@ def test_a_failed_download_is_completed_by_the_next_load(hub):
     assert files_in(find_checkpoint(NAME).folder) == MODEL
 
 
-def test_progress_rises_to_the_size_of_the_files(hub):
-    reports, total = [], sum(map(len, MODEL.values()))
+def test_progress_rises_to_the_size_of_the_files_that_follow_the_config(hub):
+    reports, total = [], len(MODEL["model.safetensors"] + MODEL["tokenizer.json"])
     find_checkpoint(NAME, progress=lambda *report: reports.append(report))
     assert reports == sorted(reports)
     assert reports[-1] == ("download", total, total)
@@ -191,6 +192,22 @@ def test_a_model_with_only_a_pickle_is_refused_before_any_download(hub, tmp_path
     with pytest.raises(UnsupportedError, match="pickles"):
         find_checkpoint(NAME)
     assert files_in(tmp_path) == {}
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"model_type": "t5"}, "'t5' model"),
+        ({"model_type": "llama", "quantization_config": {"bits": 4}}, "quantization_config"),
+        ({"architecture": "resnet18", "pretrained_cfg": {}}, "timm's format.*microsoft/resnet-50"),
+        ({"model_type": "timm_wrapper"}, "timm's format"),
+    ],
+)
+async def test_a_model_that_cannot_run_is_refused_before_its_weights_are_downloaded(config, message, hub):
+    hub.commits[FIRST]["config.json"] = json.dumps(config).encode()
+    with pytest.raises(UnsupportedError, match=message):
+        await Generator.load(NAME, device="cpu")
+    assert not [path for path in hub.requests if path.endswith(".safetensors")]
 
 
 def test_each_way_of_not_finding_a_model_gets_its_remedy(hub, monkeypatch):

@@ -83,8 +83,8 @@ async def test_a_gpu_never_holds_the_whole_model_in_its_original_size(dtype, bit
     write_checkpoint(tmp_path, row["config"] | {"intermediate_size": 8192}, weights)
     original, largest = sum(x.nbytes for x in weights.values()), max(x.nbytes for x in weights.values())
     async with await open_device("webgpu") as device:
-        loader = await Loader.start(tmp_path, {"device": device, "dtype": dtype})
-        model = await loader.model("Decoder")
+        loader = await Loader.start(tmp_path, "Decoder", {"device": device, "dtype": dtype})
+        model = await loader.model()
         await loader.weights(model)
         await device.synchronize()
         memory = device.memory()

@@ -32,14 +32,15 @@ def test_a_resaved_model_keeps_its_settings():
 
 
 def test_a_reranker_gets_the_settings_of_cross_encoder_before_and_after_resaving():
-    for settings in (SentenceSettings.read(without_weights(RERANKER["model"])), read_resaved("reranker")):
+    for checkpoint in (without_weights(RERANKER["model"]), find_checkpoint(REFERENCES / "resaved/reranker")):
+        settings = SentenceSettings.read(checkpoint, "CrossEncoder")
         assert (settings.max_length, settings.activation) == (RERANKER["max_length"], RERANKER["activation"])
 
 
 def test_a_reranker_with_one_label_and_no_activation_uses_a_sigmoid(tmp_path):
     silent = {"sbert_ce_default_activation_function": None, "sentence_transformers": None}
     checkpoint = edited(RERANKER["model"], tmp_path, {"config.json": silent})
-    assert SentenceSettings.read(checkpoint).activation == "sigmoid"
+    assert SentenceSettings.read(checkpoint, "CrossEncoder").activation == "sigmoid"
 
 
 def test_every_setting_that_sentence_transformers_saved_is_read():
@@ -67,6 +68,7 @@ def test_the_length_limit_never_passes_the_last_position(model, tmp_path):
     ("file", "change", "error", "message"),
     [
         (POOLING, {"pooling_mode": "median"}, UnsupportedError, "pooling_mode='median'"),
+        ("config_sentence_transformers.json", {"model_type": "SparseEncoder"}, UnsupportedError, "Sparse"),
         (POOLING, None, CheckpointError, "1_Pooling.config.json is missing"),
         ("sentence_bert_config.json", {"max_seq_length": "256"}, CheckpointError, "max_seq_length"),
         ("sentence_bert_config.json", {"model_args": {"a": 1}}, UnsupportedError, "model_args"),
@@ -92,3 +94,8 @@ def test_a_silent_config_has_the_usual_limit_or_is_asked_for_one(tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "mine"}')
     with pytest.raises(CheckpointError, match="max_position_embeddings"):
         SentenceSettings.read(find_checkpoint(tmp_path))
+
+
+def test_the_older_name_of_a_tokenizers_limit_is_read(tmp_path):
+    changes = {"modules.json": None, "tokenizer_config.json": {"model_max_length": None, "max_len": 20}}
+    assert SentenceSettings.read(edited(MINILM, tmp_path, changes)).max_length == 20

@@ -17,7 +17,9 @@ from asyncgrad import (
     UnsupportedError,
     nn,
 )
-from asyncgrad.models import llama
+from asyncgrad.checkpoint.source import find_checkpoint
+from asyncgrad.checkpoint.weights import untied
+from asyncgrad.models import distilbert, llama
 from tests.references.stored import reference
 from tests.references.tiny_text import long_prompt, weights_of, write_checkpoint, write_files
 from tests.text import CUT, DECODERS, ENCODERS, assert_same_labels, last_logits, on_each_backend, tiny
@@ -106,6 +108,10 @@ async def test_the_spellings_of_transformers_4_give_the_same_logits(name, tmp_pa
         ("llama", "partial_rotary_factor", 0.5, "partial_rotary_factor=0.5"),
         ("llama", "hidden_act", "xielu", "hidden_act='xielu'"),
         ("llama", "quantization_config", {"quant_method": "gptq"}, "quantization_config"),
+        ("llama", "sliding_window", 4, "sliding_window=4"),
+        ("gpt2", "sliding_window", 4, "sliding_window=4"),
+        ("bert", "transformers_weights", "other.safetensors", "transformers_weights"),
+        ("bert", "configuration_files", ["config.4.0.0.json"], "configuration_files"),
         ("qwen3", "is_causal", False, "is_causal=False"),
         ("qwen2", "layer_types", ["full_attention", "linear_attention"], "layer_types"),
         ("gpt2", "model_type", "mamba", "'mamba' model.*gpt2.*architecture="),
@@ -138,6 +144,68 @@ async def test_a_config_that_does_not_fit_is_an_error(name, key, value, named, t
     task = Generator if name in DECODERS else TextClassifier
     with pytest.raises(CheckpointError, match=named):
         await task.load(tiny(name, tmp_path, **{key: value}), device="cpu")
+
+
+@pytest.mark.parametrize("name", ["gpt2-options", "qwen3"])
+async def test_an_output_layer_of_its_own_is_used_though_the_config_ties_it(name, tmp_path):
+    logits = await last_logits(tiny(name, tmp_path, tie_word_embeddings=True), 100, "cpu")
+    assert_close(logits, DECODERS[name]["logits"])
+
+
+def test_an_output_layer_stays_tied_only_while_it_is_an_exact_copy(tmp_path, monkeypatch):
+    monkeypatch.setattr("asyncgrad.checkpoint.weights.CHUNK", 1024)
+    weights = weights_of(DECODERS["llama"]["shapes"])
+    weights["lm_head.weight"] = weights["model.embed_tokens.weight"].copy()
+    for tied in (True, False):
+        folder = write_checkpoint(tmp_path, DECODERS["llama"]["config"], weights)
+        assert untied(find_checkpoint(folder))["tie_word_embeddings"] is tied
+        weights["lm_head.weight"][-1, -1] += 1
+
+
+async def test_the_common_names_of_sizes_override_an_architectures_own(tmp_path):
+    common = {"num_attention_heads": 4, "num_hidden_layers": 2}
+    logits = await last_logits(tiny("gpt2", tmp_path / "a", n_head=2, n_layer=1, **common), 100, "cpu")
+    assert_close(logits, DECODERS["gpt2"]["logits"])
+    embedder = await Embedder.load(
+        tiny("distilbert", tmp_path / "b", n_heads=2, n_layers=1, **common), device="cpu"
+    )
+    assert_close(await embedder.embed(TEXTS[0]), ENCODERS["distilbert"]["vectors"][0])
+
+
+async def test_an_adapter_beside_the_weights_is_refused(tmp_path):
+    folder = write_files(tiny("llama", tmp_path), {"adapter_config.json": {"peft_type": "LORA"}})
+    with pytest.raises(UnsupportedError, match="merge_and_unload"):
+        await Generator.load(folder, device="cpu")
+
+
+async def test_sentence_settings_count_only_for_the_class_that_saved_them(tmp_path):
+    def saved_by(kind):
+        settings = {"model_type": kind, "prompts": {"query": "so "}, "default_prompt_name": "query"}
+        files = {
+            "config_sentence_transformers.json": settings,
+            "sentence_bert_config.json": {"max_seq_length": 4},
+        }
+        files["modules.json"] = [{"path": "", "type": "sentence_transformers.models.Transformer"}]
+        return write_files(tiny("bert", tmp_path / kind), files)
+
+    embedder = await Embedder.load(saved_by("CrossEncoder"), device="cpu")
+    assert_close(await embedder.embed(TEXTS[0]), ENCODERS["bert"]["vectors"][0])
+    reranker = await Reranker.load(saved_by("SentenceTransformer"), device="cpu")
+    assert_close(await reranker.score(PAIRS["query"], PAIRS["documents"][:1]), ENCODERS["bert"]["scores"][:1])
+    assert (await Reranker.load(saved_by("CrossEncoder"), device="cpu")).max_length == 4
+    assert (await TextClassifier.load(saved_by("CrossEncoder"), device="cpu")).max_length == 160
+
+
+async def test_an_architecture_that_does_not_fit_its_task_is_refused(tmp_path):
+    class OneOfTwo(distilbert.Classifier):
+        def forward(self, *batch):
+            return super().forward(*batch)[:, :1]
+
+    folder = tiny("distilbert", tmp_path)
+    with pytest.raises(CheckpointError, match=r"1 logits.*2 labels"):
+        await TextClassifier.load(folder, device="cpu", architecture=OneOfTwo)
+    with pytest.raises(InputTypeError, match="must be a model class"):
+        await TextClassifier.load(folder, device="cpu", architecture=nn.Linear(2, 2))
 
 
 @pytest.mark.parametrize("spelling", ["bare", "gamma"])

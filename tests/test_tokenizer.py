@@ -93,6 +93,16 @@ def test_truncation_side_left_keeps_the_end(tmp_path):
     ]
 
 
+def test_any_token_that_the_settings_name_is_special(tmp_path):
+    checkpoint = edited(MINILM, tmp_path, {"tokenizer_config.json": {"image_token": "[unused0]"}})
+    assert Tokenizer.load(checkpoint).encode("a[unused0]") == [101, 1037, 1, 102]
+
+
+def test_a_vocabulary_that_lacks_its_unknown_token_is_refused_at_load(tmp_path):
+    with pytest.raises(CheckpointError, match=r"vocab\.txt has no \[UNK\]"):
+        Tokenizer.load(edited(MINILM, tmp_path, {"tokenizer.json": None, "vocab.txt": ""}))
+
+
 def test_a_limit_below_the_special_tokens_is_refused():
     with pytest.raises(InputError, match="max_length=1"):
         tokenizer_of(MINILM).encode_batch(["cat"], max_length=1)
@@ -125,6 +135,7 @@ def test_text_that_cannot_be_tokenised_is_refused_by_name():
         ({"tokenizer.json": None}, "no tokenizer.json"),
         ({"tokenizer.json": '{"version": '}, "broken"),
         ({"tokenizer.json": "version https://git-lfs.github.com/spec/v1\n"}, "tokenizer.json is a Git LFS"),
+        ({"tokenizer_config.json": {"fast_tokenizer_files": ["other.json"]}}, "fast_tokenizer_files"),
         ({"tokenizer_config.json": {"bos_token": 5}}, "tokenizer_config.json"),
         ({"tokenizer_config.json": {"additional_special_tokens": 5}}, "broken"),
     ],

@@ -24,8 +24,8 @@ def tiny(name, folder, **changes):
 
 async def last_logits(folder, length, device, dtype=None):
     """The first 64 logits after a seeded prompt. Generator only shows the token that wins."""
-    loader = await Loader.start(folder, {"device": device, "dtype": dtype})
-    model = await loader.model("Decoder")
+    loader = await Loader.start(folder, "Decoder", {"device": device, "dtype": dtype})
+    model = await loader.model()
     await loader.weights(model)
 
     def tensor(values):

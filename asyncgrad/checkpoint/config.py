@@ -122,5 +122,5 @@ class Config(Mapping[str, Any]):
     def unsupported(self, key: str, *allowed: object) -> UnsupportedError:
         return UnsupportedError(
             f"{self.origin} sets {key}={self.get(key)!r:.200}, which is not supported; "
-            f"use a checkpoint where it is {' or '.join(map(repr, allowed))}"
+            f"use a checkpoint where it is {' or '.join(dict.fromkeys(map(repr, allowed)))}"
         )

@@ -54,7 +54,7 @@ class GenerationDefaults:
     def read(cls, checkpoint: Checkpoint) -> "GenerationDefaults":
         # Older checkpoints keep these settings in config.json.
         own = checkpoint.read("generation_config.json")
-        config = own or checkpoint.config
+        config = own if (checkpoint.folder / "generation_config.json").exists() else checkpoint.config
         for key, allowed in REFUSED.items():
             config.choice(key, *allowed)
         with_eos = config if "eos_token_id" in config else checkpoint.config

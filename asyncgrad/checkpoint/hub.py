@@ -23,9 +23,9 @@ Listing = dict[str, int]  # The size of each file in a commit.
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
-MANIFESTS = (INDEX, "modules.json")  # These name further files.
+MANIFESTS = ("config.json", INDEX, "modules.json")  # These decide which further files are needed.
 SETTINGS = re.compile(
-    r"(|generation_|preprocessor_|processor_|tokenizer_|sentence_[\w-]+_)config\.json|chat_template\.jinja"
+    r"(|adapter_|generation_|preprocessor_|processor_|tokenizer_|sentence_[\w-]+_)config\.json|chat_template\.jinja"
     r"|(config_sentence_transformers|modules|tokenizer|special_tokens_map|added_tokens)\.json"
 )
 VOCABULARIES = ("vocab.txt", "vocab.json", "merges.txt")
@@ -46,12 +46,12 @@ def cache_folder() -> Path:
 
 
 class HubModel:
-    """One revision of a model, and its place in the cache."""
+    """One revision of a model, and its place in the cache. `check` may refuse it before its weights come."""
 
-    def __init__(self, name: str, revision: str) -> None:
+    def __init__(self, name: str, revision: str, check: Callable[[Config], object] | None = None) -> None:
         if not isinstance(revision, str) or not re.fullmatch(r"\w[\w.+-]*(/\w[\w.+-]*)*", revision):
             raise InputError(f"revision must be a branch, a tag or a commit, not {revision!r}")
-        self.name, self.revision = name, revision
+        self.name, self.revision, self._check = name, revision, check
         self.root = cache_folder() / f"models--{name.replace('/', '--')}"
         self.ref = self.root / "refs" / revision
 
@@ -95,6 +95,8 @@ class HubModel:
         self._write(self.root / "asyncgrad" / f"{commit}.json", json.dumps({"files": files}))
         manifests = [name for name in _missing(listing, folder) if name in MANIFESTS]
         transfer.run([partial(self._download, commit, name, transfer.meter(name)) for name in manifests])
+        if self._check:
+            self._check(Config.read(folder / "config.json"))
         sizes = {name: listing[name] for name in _missing(listing, folder)}
         transfer.run([partial(self._download, commit, name, transfer.meter(name)) for name in sizes], sizes)
         if commit != self.revision:

@@ -52,10 +52,13 @@ class SentenceSettings:
     activation: str  # What CrossEncoder applies to the logits: one of ACTIVATIONS, in lower case.
 
     @classmethod
-    def read(cls, checkpoint: Checkpoint) -> "SentenceSettings":
-        entries = read_modules(checkpoint.folder)
-        # Without modules.json, sentence-transformers ignores its other files too.
+    def read(cls, checkpoint: Checkpoint, kind: str | None = "SentenceTransformer") -> "SentenceSettings":
+        """As the class named `kind` reads them. None stands for transformers, which ignores them all."""
+        entries = read_modules(checkpoint.folder) if kind else []
+        # Without modules.json, or if another class saved them, the library ignores its other files too.
         model = checkpoint.read("config_sentence_transformers.json") if entries else Config({})
+        if model.choice("model_type", "SentenceTransformer", "CrossEncoder") != kind:
+            entries, model = [], Config({})
         encoder = _encoder_settings(checkpoint) if entries else Config({})
         pooling, modules = _modules(checkpoint, entries)
         prompts = {name: str(text) for name, text in model.section("prompts").items()}
@@ -156,8 +159,9 @@ def _max_length(checkpoint: Checkpoint, encoder: Config) -> int:
     positions = config.size("max_position_embeddings", "n_positions", default=usual)
     if kind in PADDED_POSITIONS:
         positions -= 2 if kind == "mpnet" else int(config.number("pad_token_id", 1)) + 1
-    # A tokenizer with no limit stores 1e30, as an integer or not.
-    limit = checkpoint.read("tokenizer_config.json").number("model_max_length", NO_LIMIT, most=float("inf"))
+    tokenizer = checkpoint.read("tokenizer_config.json")
+    key = "model_max_length" if "model_max_length" in tokenizer else "max_len"
+    limit = tokenizer.number(key, NO_LIMIT, most=float("inf"))  # One with no limit stores 1e30.
     length = min(encoder.size("max_seq_length", default=int(min(limit, NO_LIMIT))), positions)
     if not 0 < length < NO_LIMIT:
         raise config.invalid("max_position_embeddings", "the most tokens that the model takes")

@@ -2,6 +2,7 @@
 
 import os
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 
@@ -33,10 +34,12 @@ def find_checkpoint(
     refresh: bool = False,
     progress: Progress | None = None,
     cancelled: threading.Event | None = None,
+    check: Callable[[Config], object] | None = None,
 ) -> Checkpoint:
     """Find a folder, or a Hub model, which is downloaded unless it is cached. This blocks.
 
     `progress` is called on this thread. Setting `cancelled` ends a download with ClosedError.
+    `check` is given config.json before any weights are downloaded, and may raise.
     """
     if not isinstance(source, str | os.PathLike):
         raise InputTypeError(f"a model is named by a Hub id or a folder, not by {type(source).__name__}")
@@ -48,7 +51,7 @@ def find_checkpoint(
     elif os.path.isfile(folder):
         raise CheckpointError(f"{name} is a file; pass the folder that holds config.json and the weights")
     elif isinstance(source, str) and is_hub_id(source):
-        folder = HubModel(source, revision or "main").fetch(refresh, progress, cancelled)
+        folder = HubModel(source, revision or "main", check).fetch(refresh, progress, cancelled)
         commit = folder.name
     else:
         raise CheckpointError(f"{name!r} is neither an existing folder nor a Hub id such as 'owner/model'")
@@ -59,6 +62,11 @@ def find_checkpoint(
 
 def weight_files(path: Path) -> list[Path]:
     """The safetensors files at `path`: a file, an index, or a folder that holds either."""
+    if (path / "adapter_config.json").exists():
+        raise UnsupportedError(
+            f"{path} has an adapter_config.json, and adapters are not applied; "
+            "merge it with PEFT's merge_and_unload(), and save the result in a new folder"
+        )
     if path.is_dir():
         path = _weights_in(path)
     if any(path.match(pattern) for pattern in PICKLES):

@@ -49,10 +49,8 @@ class SpeechSettings:
         self.start, self.end = self._id("decoder_start_token_id"), self._id("eos_token_id")
         self.first_timestamp = self._id("no_timestamps_token_id") + 1
         self.latest_start = int(config.number("max_initial_timestamp_index", vocab_size))
-        self.suppressed, self.suppressed_first = (
-            self._ids("suppress_tokens"),
-            self._ids("begin_suppress_tokens"),
-        )
+        self.suppressed = self._ids("suppress_tokens")
+        self.suppressed_first = self._ids("begin_suppress_tokens")
         self.languages, self._tasks = self._named_ids("lang_to_id"), self._named_ids("task_to_id")
         self._forced = self._forced_ids(config if "forced_decoder_ids" in config else checkpoint.config)
         try:

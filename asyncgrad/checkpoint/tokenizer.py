@@ -40,7 +40,9 @@ def _read_vocabulary(folder: Path, settings: TokenizerSettings) -> Any:
         return tokenizers.Tokenizer.from_str(read_text(folder / "tokenizer.json"))
     if settings.family in ("Bert", "MPNet") and (folder / "vocab.txt").exists():
         ids = {token: token_id for token_id, token in enumerate(lines("vocab.txt"))}
-        return tokenizers.Tokenizer(models.WordPiece(ids, unk_token=settings.named_tokens["unk_token"]))
+        if (unknown := settings.named_tokens["unk_token"]) not in ids:
+            raise CheckpointError(f"{folder / 'vocab.txt'} has no {unknown}; download or save it again")
+        return tokenizers.Tokenizer(models.WordPiece(ids, unk_token=unknown))
     if settings.family in ("GPT2", "Roberta", "Qwen2") and (folder / "vocab.json").exists():
         rules = [line.partition(" ") for line in lines("merges.txt") if not line.startswith("#version")]
         merges = [(left, right) for left, _, right in rules if left]

@@ -48,6 +48,7 @@ class TokenizerSettings:
     @classmethod
     def read(cls, checkpoint: Checkpoint) -> "TokenizerSettings":
         config = checkpoint.read("tokenizer_config.json")
+        config.choice("fast_tokenizer_files", None)
         declared = _declared_family(checkpoint.config, config)
         family = declared.replace("DistilBert", "Bert")
         inputs = config.get("model_input_names", ["token_type_ids"] if declared in WITH_TYPE_IDS else [])
@@ -61,7 +62,9 @@ class TokenizerSettings:
             if value := given.get(key, None if key in config.nulls else defaults.get(role)):
                 named[key] = _token(value, config) | {"special": True}
         extra = given.get("extra_special_tokens") or given.get("additional_special_tokens") or []
-        extra = extra.values() if isinstance(extra, dict) else extra
+        extra = [*(extra.values() if isinstance(extra, dict) else extra)]
+        # Any other key such as "image_token" names one too.
+        extra += [text for key, text in given.items() if key.endswith("_token") and isinstance(text, str)]
         special = [*named.values(), *(_token(value, config) | {"special": True} for value in extra)]
         added = [_token(listed[key], config) for key in sorted(listed, key=lambda key: (len(key), key))]
         if not listed and not (checkpoint.folder / "tokenizer.json").exists():

@@ -13,7 +13,8 @@ from typing import NamedTuple
 import numpy as np
 import safetensors
 
-from asyncgrad.checkpoint.source import weight_files
+from asyncgrad.checkpoint.config import Config
+from asyncgrad.checkpoint.source import Checkpoint, weight_files
 from asyncgrad.device import Device, DeviceLike
 from asyncgrad.engine.realize import CHUNK, realize, upload
 from asyncgrad.errors import CheckpointError, InputError, UnsupportedError
@@ -74,9 +75,7 @@ def read_headers(path: Path) -> dict[str, Stored]:
     tensors = {}
     for shard in weight_files(path):
         try:
-            with safetensors.safe_open(
-                shard, "numpy"
-            ):  # It checks the header, but does not tell the offsets.
+            with safetensors.safe_open(shard, "numpy"):  # It checks the header, but tells no offsets.
                 pass
         except (safetensors.SafetensorError, OSError) as error:
             raise CheckpointError(
@@ -90,6 +89,28 @@ def read_headers(path: Path) -> dict[str, Stored]:
                 name, shard, 8 + length + entry["data_offsets"][0], tuple(entry["shape"]), entry["dtype"]
             )
     return tensors
+
+
+def untied(checkpoint: Checkpoint) -> Config:
+    """config.json, less a tie that the weights contradict: transformers then trusts them. This blocks."""
+    config, found = checkpoint.config, read_headers(checkpoint.folder)
+    head = found.get("lm_head.weight") or found.get("proj_out.weight")
+    table = next(
+        (found[name] for name in found if name.endswith(("embed_tokens.weight", "wte.weight"))), None
+    )
+    if not (head and table and config.get("tie_word_embeddings", True)) or _equal(head, table):
+        return config
+    return Config(dict.fromkeys(config.nulls) | {**config, "tie_word_embeddings": False}, config.origin)
+
+
+def _equal(first: Stored, second: Stored) -> bool:
+    if (first.shape, first.kind) != (second.shape, second.kind):
+        return False
+    left, right = np.empty((2, CHUNK), U8)
+    return all(
+        np.array_equal(first.read(*chunk, left).view(U8), second.read(*chunk, right).view(U8))
+        for chunk in _chunks(first, 0, first.shape)
+    )
 
 
 async def load_safetensors(path: str | os.PathLike[str], *, device: DeviceLike = "auto") -> dict[str, Tensor]:

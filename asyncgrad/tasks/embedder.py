@@ -40,8 +40,8 @@ class Embedder(Task):
     @classmethod
     async def load(cls, source: Source, **options: Unpack[LoadOptions]) -> Self:
         """Load from a Hub id or a folder."""
-        loader = await Loader.start(source, options)
-        encoder = await loader.model("Encoder")
+        loader = await Loader.start(source, "Encoder", options)
+        encoder = await loader.model()
         settings = await loader.read(SentenceSettings.read)
         tokenizer = await loader.tokenizer(settings.do_lower_case)
         await loader.weights(encoder)

@@ -67,8 +67,8 @@ class Generator(Task):
         cls, source: Source, *, max_context: int | None = None, **options: Unpack[LoadOptions]
     ) -> Self:
         """Load from a Hub id or a folder. `max_context` lowers the limit on prompt plus new tokens."""
-        loader = await Loader.start(source, options)
-        model = await loader.model("Decoder")
+        loader = await Loader.start(source, "Decoder", options)
+        model = await loader.model()
         context = int(_number("max_context", max_context, model.context, 2, model.context, Integral))
         defaults = await loader.read(GenerationDefaults.read)
         tokenizer = await loader.tokenizer()

@@ -43,12 +43,12 @@ class ImageClassifier(Task):
     @classmethod
     async def load(cls, source: Source, **options: Unpack[LoadOptions]) -> Self:
         """Load from a Hub id or a folder."""
-        loader = await Loader.start(source, options)
-        model = await loader.model("ImageClassifier")
+        loader = await Loader.start(source, "ImageClassifier", options)
+        model = await loader.model()
         labels = Labels.read(loader.checkpoint.config)
         preprocessor = await loader.read(Preprocessor.read)
         await loader.weights(model)
-        return cls(loader, labels, await ImageJob.record(loader, preprocessor, model, len(labels.names)))
+        return cls(loader, labels, await ImageJob.record(loader, preprocessor, model, labels))
 
     @overload
     async def classify(self, images: Sequence[ImageLike], *, top_k: int | None = 5) -> list[Any]: ...
@@ -100,7 +100,7 @@ class ImageJob:
 
     @classmethod
     async def record(
-        cls, loader: Loader, preprocessor: Preprocessor, model: Callable[[Tensor], Tensor], width: int
+        cls, loader: Loader, preprocessor: Preprocessor, model: Callable[[Tensor], Tensor], labels: Labels
     ) -> Self:
         scale, shift = (Tensor(values, dtype=F32) for values in (preprocessor.scale, preprocessor.shift))
 
@@ -115,11 +115,13 @@ class ImageJob:
             return await Capture.record(loader.device.backend, [pixels.node], [logits.node])
 
         async def record_all(backend: Backend) -> dict[int, Capture]:
-            most = _most_images(trace(1)[1], backend)
+            _, logits = trace(1)
+            labels.check_width(logits.size)
+            most = _most_images(logits, backend)
             sizes = sorted({min(size, most) for size in (GPU_SIZES if backend.is_gpu else OTHER_SIZES)})
             return await loader.record(sizes, sizes[0], record_size)
 
-        return cls(preprocessor, await loader.device.run(record_all), width)
+        return cls(preprocessor, await loader.device.run(record_all), len(labels.names))
 
     def cost(self, item: object) -> int:
         return 1

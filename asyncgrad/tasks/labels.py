@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from asyncgrad.checkpoint.config import Config
-from asyncgrad.errors import InputError, InputTypeError
+from asyncgrad.errors import CheckpointError, InputError, InputTypeError
 from asyncgrad.ir.dtypes import Array
 
 PROBLEM_TYPES = (None, "single_label_classification", "multi_label_classification", "regression")
@@ -32,6 +32,13 @@ class Labels:
             raise config.invalid("id2label", f"a name for each id from 0 to {len(ids) - 1}")
         names = tuple(str(given.get(str(label_id), f"LABEL_{label_id}")) for label_id in ids)
         return cls(names, config.choice("problem_type", *PROBLEM_TYPES))
+
+    def check_width(self, width: int) -> None:
+        """An architecture from outside the package need not have gone by the config."""
+        if width != len(self.names):
+            raise CheckpointError(
+                f"the model gives {width} logits, but config.json has {len(self.names)} labels"
+            )
 
     def ranked(self, logits: Array, top_k: int | None) -> list[list[Label]]:
         """For each row of logits, its `top_k` best labels, best first. None gives them all."""

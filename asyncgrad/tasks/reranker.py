@@ -22,8 +22,8 @@ class Reranker(Task):
     @classmethod
     async def load(cls, source: Source, **options: Unpack[LoadOptions]) -> Self:
         """Load from a Hub id or a folder."""
-        loader = await Loader.start(source, options)
-        settings = await loader.read(SentenceSettings.read)
+        loader = await Loader.start(source, "Classifier", options)
+        settings = await loader.read(lambda found: SentenceSettings.read(found, "CrossEncoder"))
         return cls(loader, settings, await classifier_job(loader, settings, settings.activation))
 
     async def score(

@@ -17,7 +17,7 @@ import anyio.to_thread
 
 from asyncgrad.checkpoint.config import Config
 from asyncgrad.checkpoint.source import Checkpoint, Progress, find_checkpoint
-from asyncgrad.checkpoint.weights import load_module, read_headers
+from asyncgrad.checkpoint.weights import load_module, read_headers, untied
 from asyncgrad.device import Device, DeviceLike, check_positive
 from asyncgrad.errors import (
     AsyncgradError,
@@ -131,6 +131,7 @@ class Loader:
     """The steps of a task's `load`. Progress is reported on the caller's event loop."""
 
     checkpoint: Checkpoint
+    _build: Architecture
 
     def __init__(
         self,
@@ -149,7 +150,7 @@ class Loader:
             )
         if inspect.iscoroutinefunction(progress):
             raise InputTypeError("progress is called and never awaited, so define it with a plain def")
-        if not (architecture is None or callable(architecture)):
+        if isinstance(architecture, Module) or not (architecture is None or callable(architecture)):
             raise InputTypeError(f"architecture must be a model class, not {architecture!r:.60}")
         self.max_waiting = check_positive("max_waiting", max_waiting)
         self.device, self.dtype = Device.get(device), dtype
@@ -158,16 +159,16 @@ class Loader:
         self._architecture, self._inbox = architecture, Inbox.current()
 
     @classmethod
-    async def start(cls, source: Source, options: LoadOptions) -> Self:
-        """Find or download the checkpoint, while the device opens."""
+    async def start(cls, source: Source, role: str, options: LoadOptions) -> Self:
+        """Find or download the checkpoint, while the device opens. `role` names a class in models/."""
         if unknown := options.keys() - LoadOptions.__annotations__.keys():
             raise InputTypeError(f"load() has no option {unknown.pop()!r}")
         loader, cancelled = cls(**options), threading.Event()
+        loader._build = partial(_build, loader._architecture, source, role)
         loader.device.open_soon()
+        find = partial(loader._find, source, progress=loader.report, cancelled=cancelled, check=loader._build)
         try:
-            loader.checkpoint = await in_thread(
-                partial(loader._find, source, progress=loader.report, cancelled=cancelled)
-            )
+            loader.checkpoint = await in_thread(find)
         finally:
             cancelled.set()
         return loader
@@ -187,11 +188,9 @@ class Loader:
     async def read(self, reader: Callable[[Checkpoint], T]) -> T:
         return await in_thread(partial(reader, self.checkpoint))
 
-    async def model(self, role: str) -> Module:
-        """The architecture's class named `role`, built from config.json, with no weights yet."""
-        config = self.checkpoint.config
-        config.choice("quantization_config", None)
-        return await in_thread(lambda: (self._architecture or _architecture(self.checkpoint, role))(config))
+    async def model(self) -> Module:
+        """The architecture, built from config.json, with no weights yet."""
+        return await in_thread(lambda: self._build(untied(self.checkpoint)))
 
     async def tokenizer(self, lowercase: bool = False) -> Tokenizer:
         self._tell("tokenizer", 0, 1)
@@ -249,8 +248,19 @@ async def in_thread(work: Callable[[], T]) -> T:
     return await anyio.to_thread.run_sync(work, abandon_on_cancel=True, limiter=limiter)
 
 
-def _architecture(checkpoint: Checkpoint, role: str) -> Architecture:
-    kind = str(checkpoint.config["model_type"])
+def _build(architecture: Architecture | None, source: Source, role: str, config: Config) -> Module:
+    for key in ("quantization_config", "transformers_weights", "configuration_files", "per_layer_config"):
+        config.choice(key, None, {})
+    return (architecture or _architecture(source, role, config))(config)
+
+
+def _architecture(source: Source, role: str, config: Config) -> Architecture:
+    if "pretrained_cfg" in config or config.get("model_type") == "timm_wrapper":
+        raise UnsupportedError(
+            f"{source} is in timm's format, which is not read; use a checkpoint in transformers' format, "
+            "such as microsoft/resnet-50 or google/vit-base-patch16-224"
+        )
+    kind = str(config["model_type"])
     known: dict[str, Any] = {}
     names = [
         found.name
@@ -263,6 +273,6 @@ def _architecture(checkpoint: Checkpoint, role: str) -> Architecture:
                 return found  # type: ignore[no-any-return]
             known[name.replace("_", "-")] = found
     raise UnsupportedError(
-        f"{checkpoint.name} is a {kind!r} model, which this task cannot run; "
+        f"{source} is a {kind!r} model, which this task cannot run; "
         f"use one of type {', '.join(known)}, or pass your own class as architecture="
     )

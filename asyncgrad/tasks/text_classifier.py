@@ -28,9 +28,12 @@ class TextClassifier(Task):
     @classmethod
     async def load(cls, source: Source, **options: Unpack[LoadOptions]) -> Self:
         """Load from a Hub id or a folder."""
-        loader = await Loader.start(source, options)
+        loader = await Loader.start(source, "Classifier", options)
         labels = Labels.read(loader.checkpoint.config)
-        return cls(loader, labels, await classifier_job(loader, await loader.read(SentenceSettings.read)))
+        settings = await loader.read(lambda found: SentenceSettings.read(found, None))
+        job = await classifier_job(loader, settings)
+        labels.check_width(job.width)
+        return cls(loader, labels, job)
 
     @overload
     async def classify(  # type: ignore[overload-overlap]
@@ -73,7 +76,7 @@ async def classifier_job(loader: Loader, settings: SentenceSettings, activation:
     for name in map(str, checkpoint.config.get("architectures", [])):
         if name.endswith(OTHER_HEADS):
             raise UnsupportedError(f"{checkpoint.name} is a {name}; use a model for sequence classification")
-    model = await loader.model("Classifier")
+    model = await loader.model()
     tokenizer = await loader.tokenizer(settings.do_lower_case)
     await loader.weights(model)
     return await TextJob.record(

@@ -52,8 +52,8 @@ class Transcriber(Task):
     @classmethod
     async def load(cls, source: Source, **options: Unpack[LoadOptions]) -> Self:
         """Load from a Hub id or a folder."""
-        loader = await Loader.start(source, options)
-        model = await loader.model("SpeechToText")
+        loader = await Loader.start(source, "SpeechToText", options)
+        model = await loader.model()
         frames = model.audio_positions * FRAMES_IN_A_TICK
         settings = await loader.read(
             lambda found: SpeechSettings(found, model.vocab_size, model.text_positions)
@@ -71,15 +71,17 @@ class Transcriber(Task):
         *,
         task: str | None = None,
         timestamps: bool = True,
+        sample_rate: int | None = None,
     ) -> Transcript:
-        """The words in audio of any length: a path, bytes, a binary file, or samples at 16 kHz.
+        """The words in audio of any length: a path, bytes, a binary file, or an array of samples.
 
+        An array is at 16 kHz, unless `sample_rate` says otherwise.
         With no `language`, it is detected from the first 30 seconds. task="translate" gives English.
         With timestamps=False, audio of up to 30 seconds is decoded as one untimed segment.
         """
         prompt, cancelled = self._settings.prompt(language, task, timestamps), threading.Event()
         try:
-            mel, length = await in_thread(partial(self._log_mel, audio, cancelled))
+            mel, length = await in_thread(partial(self._log_mel, audio, cancelled, sample_rate))
         finally:
             cancelled.set()
         frames = self._log_mel.frames

@@ -153,9 +153,8 @@ def _slots(model: Module, backend: Backend) -> int:
 def _masks(settings: SpeechSettings, vocab_size: int) -> Array:
     allowed, first = np.ones((len(Mask), vocab_size), BOOL), settings.first_timestamp
     allowed[:, settings.suppressed] = False
-    allowed[Mask.FIRST, settings.suppressed_first] = allowed[Mask.FIRST_TIMED, settings.suppressed_first] = (
-        False
-    )
+    allowed[Mask.FIRST, settings.suppressed_first] = False
+    allowed[Mask.FIRST_TIMED, settings.suppressed_first] = False
     allowed[Mask.FIRST_TIMED, :first] = allowed[Mask.FIRST_TIMED, first + settings.latest_start + 1 :] = False
     allowed[Mask.LATER_TIMED, first - 1] = False  # This is <|notimestamps|>.
     allowed[Mask.LANGUAGE] = np.isin(np.arange(vocab_size), list(settings.languages.values()))
