@@ -86,6 +86,10 @@ def test_huge_texts_are_cut_as_if_all_of_them_were_tokenised(model, monkeypatch)
     assert found == tokenizer.encode_batch(texts, max_length=33)
 
 
+def test_little_of_a_huge_text_with_no_spaces_is_tokenised():
+    assert len(tokenizer_of(MINILM)._before_cut("語" * 1_000_000, 33)) < 10_000
+
+
 def test_truncation_side_left_keeps_the_end(tmp_path):
     checkpoint = edited(MINILM, tmp_path, {"tokenizer_config.json": {"truncation_side": "left"}})
     assert ids_of(Tokenizer.load(checkpoint), ["a b c d"], max_length=4) == [

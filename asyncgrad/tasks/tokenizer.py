@@ -51,12 +51,11 @@ class Encoded(NamedTuple):
 class Tokenizer:
     """Any number of threads may share one. Texts must have passed `check_text`."""
 
-    check_text = staticmethod(check_text)
-
     def __init__(self, backend: Any, settings: TokenizerSettings) -> None:
         self._backend = backend
         preset = backend.truncation["direction"] if backend.truncation else "right"
         self._cut_left = settings.config.get("truncation_side", preset) == "left"
+        self._is_unigram = isinstance(backend.model, tokenizers.models.Unigram)
         backend.no_truncation()
         backend.no_padding()
         self._added = backend.get_added_tokens_decoder()
@@ -146,8 +145,11 @@ class Tokenizer:
         return (shorter, longer) if shorter is text[0] else (longer, shorter)
 
     def _words(self, text: str, count: int) -> str:
-        """The `head` to the end of its last word, since Unigram splits a word by looking at all of it."""
-        space = SPACE.search(text, len(self.head(text, count)))
+        """The `head`. For Unigram, which splits a word by looking at all of it, up to the next space."""
+        head = self.head(text, count)
+        if not self._is_unigram:
+            return head
+        space = SPACE.search(text, len(head))
         return text[: space.start()] if space else text
 
     def _cut(self, encoding: Any, max_length: int) -> Encoded:
