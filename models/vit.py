@@ -11,6 +11,7 @@ from asyncgrad.ir.dtypes import F32
 from asyncgrad.tensor import Tensor
 
 from ._blocks import activation, attend, head_size
+from .bert import norm
 
 
 class Embeddings(nn.Module):
@@ -49,7 +50,7 @@ class SelfAttention(nn.Module):
 class Layer(nn.Module):
     def __init__(self, config: Config) -> None:
         width, inner = config.size("hidden_size"), config.size("intermediate_size")
-        self.layernorm_before, self.layernorm_after = _norm(config), _norm(config)
+        self.layernorm_before, self.layernorm_after = norm(config), norm(config)
         output = nn.Module(dense=nn.Linear(width, width))
         self.attention = nn.Module(attention=SelfAttention(config), output=output)
         self.intermediate = nn.Module(dense=nn.Linear(width, inner))
@@ -68,7 +69,7 @@ class ImageClassifier(nn.Module):
     def __init__(self, config: Config) -> None:
         config.choice("is_causal", False)
         encoder = nn.Module(layer=[Layer(config) for _ in range(config.size("num_hidden_layers"))])
-        self.vit = nn.Module(embeddings=Embeddings(config), encoder=encoder, layernorm=_norm(config))
+        self.vit = nn.Module(embeddings=Embeddings(config), encoder=encoder, layernorm=norm(config))
         self.classifier = nn.Linear(config.size("hidden_size"), config.label_count)
 
     def forward(self, pixels: Tensor) -> Tensor:
@@ -80,10 +81,6 @@ class ImageClassifier(nn.Module):
         for layer in self.vit.encoder.layer:
             x = layer(x, ranges)
         return self.classifier(self.vit.layernorm(x.reshape(images, tokens, width)[:, 0]))
-
-
-def _norm(config: Config) -> nn.LayerNorm:
-    return nn.LayerNorm(config.size("hidden_size"), config.number("layer_norm_eps", 1e-12))
 
 
 def _pair(config: Config, key: str, default: int) -> tuple[int, ...]:

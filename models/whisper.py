@@ -11,7 +11,7 @@ from asyncgrad.checkpoint.config import Config
 from asyncgrad.functional import packed_attention
 from asyncgrad.tensor import Tensor
 
-from ._blocks import Table, activation, head_size
+from ._blocks import Table, activation, head_size, split_heads
 
 
 class Cache(Protocol):
@@ -30,7 +30,7 @@ class Attention(nn.Module):
         self.k_proj = nn.Linear(width, width, bias=False)
 
     def heads(self, x: Tensor, *projections: nn.Linear) -> list[Tensor]:
-        return [project(x).reshape(x.shape[0], -1, self.head_size) for project in projections]
+        return [split_heads(project(x), self.head_size) for project in projections]
 
     def forward(self, x: Tensor, attend: Callable[..., Tensor], cross: bool = False) -> Tensor:
         own = self.heads(x, self.q_proj) if cross else self.heads(x, self.q_proj, self.k_proj, self.v_proj)

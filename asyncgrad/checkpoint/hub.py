@@ -135,7 +135,7 @@ class HubModel:
         elif isinstance(error, errors.RemoteEntryNotFoundError) and "/config.json" in str(error):
             why = "it has no config.json; name a model saved in the transformers format"
         elif isinstance(error, errors.OfflineModeIsEnabled):
-            why = "it is not in the cache and HF_HUB_OFFLINE is set; unset that, or pass a folder"
+            why = "HF_HUB_OFFLINE is set; unset that, or use what is already in the cache or a folder"
         else:
             cause = str(error).strip().partition("\n")[0] or type(error).__name__
             why = f"{cause}; check the name, the connection and the disk space, or pass a folder"

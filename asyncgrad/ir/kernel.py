@@ -8,13 +8,8 @@ from typing import Any, NamedTuple
 from asyncgrad.ir.dtypes import DType
 from asyncgrad.ir.node import Node, Op, Shape, Variable, toposort
 
-ANCHORS = (
-    Op.CUSTOM,
-    Op.SAMPLE,
-    Op.ATTENTION,
-    Op.MATMUL,
-    Op.REDUCE,
-)  # The first present decides the skeleton.
+# The first of these that a kernel has decides its skeleton.
+ANCHORS = (Op.CUSTOM, Op.SAMPLE, Op.ATTENTION, Op.MATMUL, Op.REDUCE)
 
 
 class CustomKernel(NamedTuple):

@@ -39,7 +39,7 @@ class Op(StrEnum):
     SAMPLE = auto()  # (logits, settings). See `ops.sample`.
     SCATTER = auto()  # (values, indices, target). The target with those rows replaced.
     CUSTOM = auto()  # (x, ...); a CustomKernel.
-    COPY = auto()  # (); a node on another device.
+    COPY = auto()  # (); a node on another device, or one that `jit` hides behind a stand-in.
 
 
 class Variable(NamedTuple):

@@ -6,7 +6,7 @@ from typing import Self, Unpack
 
 import numpy as np
 
-from asyncgrad import nn
+from asyncgrad import functional, nn
 from asyncgrad.checkpoint.sentence import Dense, Normalize, SentenceSettings
 from asyncgrad.functional import concatenate, segment_max, segment_sum
 from asyncgrad.ir.dtypes import F32, Array
@@ -48,7 +48,8 @@ class Embedder(Task):
         # A last Normalize is left to the host, where each call can choose.
         modules = settings.modules[:-1] if settings.modules[-1:] == (Normalize(),) else settings.modules
         after = [
-            await _dense(loader, module) if isinstance(module, Dense) else _normalized for module in modules
+            await _dense(loader, module) if isinstance(module, Dense) else functional.normalize
+            for module in modules
         ]
 
         def forward(batch: Batch) -> Tensor:
@@ -126,10 +127,6 @@ def _pooled(mode: str, hidden: Tensor, batch: Batch) -> Tensor:
         case "mean_sqrt_len_tokens":
             return segment_sum(hidden, spans) * count.rsqrt()
     return segment_sum(hidden, spans) / count
-
-
-def _normalized(vectors: Tensor) -> Tensor:
-    return vectors * (vectors * vectors).sum(-1, keepdims=True).maximum(1e-24).rsqrt()
 
 
 async def _dense(loader: Loader, dense: Dense) -> Callable[[Tensor], Tensor]:

@@ -261,7 +261,7 @@ def _architecture(source: Source, role: str, config: Config) -> Architecture:
             "such as microsoft/resnet-50 or google/vit-base-patch16-224"
         )
     kind = str(config["model_type"])
-    known: dict[str, Any] = {}
+    known = []
     names = [
         found.name
         for found in iter_modules(import_module("asyncgrad.models").__path__)
@@ -271,7 +271,7 @@ def _architecture(source: Source, role: str, config: Config) -> Architecture:
         if found := getattr(import_module(f"asyncgrad.models.{name}"), role, None):
             if name == kind.replace("-", "_"):
                 return found  # type: ignore[no-any-return]
-            known[name.replace("_", "-")] = found
+            known.append(name.replace("_", "-"))
     raise UnsupportedError(
         f"{source} is a {kind!r} model, which this task cannot run; "
         f"use one of type {', '.join(known)}, or pass your own class as architecture="

@@ -96,10 +96,7 @@ def _typed(memory: Array, node: Node, shape: Shape) -> Array:
 
 def evaluate(node: Node, shape: Shape, srcs: Sequence[Array]) -> Array:
     """The value of a node that computes, given those of its sources."""
-    if node.rows and node.op in (
-        Op.MAP,
-        Op.CONCAT,
-    ):  # A broadcast operand has all the rows that there can be.
+    if node.rows and node.op in (Op.MAP, Op.CONCAT):  # A broadcast operand has every possible row.
         srcs = [src[: shape[0]] for src in srcs]
     result = np.asarray(_compute(node, shape, srcs))
     if node.dtype in FLOATS and node.dtype != F32 and node.op in ROUNDED:

@@ -45,7 +45,7 @@ class Scheduler:
             await window.reply.wait()
         finally:
             if not window.reply.done:
-                self._device.worker.post(partial(self._drop, window))
+                self._device.worker.clean_up(partial(self._drop, window))
         return window.prompt, window.tokens
 
     def close(self) -> None:
