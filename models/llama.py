@@ -63,8 +63,9 @@ class Attention(nn.Module):
     def sliding_window(self, config: Config, number: int) -> int | None:
         """Llama has none, yet transformers would drop older keys from its cache while it generates."""
         context = config.size("max_position_embeddings", default=Decoder.default_context)
-        if config.number("sliding_window", context) < context:
-            raise config.unsupported("sliding_window", None)
+        for key in ("sliding_window", "attention_chunk_size"):
+            if config.number(key, context) < context:
+                raise config.unsupported(key, None)
         return None
 
     def project(self, x: Tensor) -> list[Tensor]:

@@ -1,6 +1,7 @@
 """Tiny Whispers, whose window is one second, against transformers. These need no audio library."""
 
 import asyncio
+import json
 import sys
 import threading
 import time
@@ -97,6 +98,16 @@ async def test_every_form_of_one_array_gives_the_same_transcript(cpu_whisper):
     stereo = np.stack([2 * CLIP, 0 * CLIP])
     for samples in (CLIP.astype(float), whole_numbers, whole_numbers.astype(">i2"), stereo, stereo.T):
         media.assert_transcript(await cpu_whisper.transcribe(samples), EXPECTED)
+
+
+async def test_a_checkpoint_with_only_vocabulary_files_gives_the_same_transcript(tmp_path):
+    """Fine-tuning with transformers 4 saves no tokenizer.json."""
+    whole = media.write_tiny("whisper", tmp_path) / "tokenizer.json"
+    (tmp_path / "vocab.json").write_text(json.dumps(json.loads(whole.read_bytes())["model"]["vocab"]))
+    (tmp_path / "merges.txt").write_text("#version: 0.2\n")
+    whole.unlink()
+    transcriber = await Transcriber.load(tmp_path, device="cpu")
+    media.assert_transcript(await transcriber.transcribe(CLIP), EXPECTED)
 
 
 async def test_concurrent_calls_share_steps(whisper, steps):

@@ -109,6 +109,7 @@ async def test_the_spellings_of_transformers_4_give_the_same_logits(name, tmp_pa
         ("llama", "hidden_act", "xielu", "hidden_act='xielu'"),
         ("llama", "quantization_config", {"quant_method": "gptq"}, "quantization_config"),
         ("llama", "sliding_window", 4, "sliding_window=4"),
+        ("llama", "attention_chunk_size", 4, "attention_chunk_size=4"),
         ("gpt2", "sliding_window", 4, "sliding_window=4"),
         ("bert", "transformers_weights", "other.safetensors", "transformers_weights"),
         ("bert", "configuration_files", ["config.4.0.0.json"], "configuration_files"),
@@ -170,6 +171,13 @@ async def test_the_common_names_of_sizes_override_an_architectures_own(tmp_path)
         tiny("distilbert", tmp_path / "b", n_heads=2, n_layers=1, **common), device="cpu"
     )
     assert_close(await embedder.embed(TEXTS[0]), ENCODERS["distilbert"]["vectors"][0])
+
+
+@pytest.mark.parametrize("task", [Embedder, Reranker, TextClassifier, Generator])
+async def test_an_unknown_architecture_is_named_before_the_settings_that_it_lacks(task, tmp_path):
+    write_files(tmp_path, {"config.json": {"model_type": "t5"}, "model.safetensors": weights_of({"a": (1,)})})
+    with pytest.raises(UnsupportedError, match="'t5' model"):
+        await task.load(tmp_path, device="cpu")
 
 
 async def test_an_adapter_beside_the_weights_is_refused(tmp_path):

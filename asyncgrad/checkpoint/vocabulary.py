@@ -18,8 +18,10 @@ FAMILY_OF_MODEL = {
     "qwen2": "Qwen2",
     "qwen3": "Qwen2",
     "roberta": "Roberta",
+    "whisper": "Whisper",
     "xlm-roberta": "XLMRoberta",
 }
+BUILT_LIKE = {"DistilBert": "Bert", "Whisper": "GPT2"}  # Whisper's only ever decodes.
 _END = "<|endoftext|>"
 _LLAMA = {"bos": "<s>", "eos": "</s>", "unk": "<unk>"}
 _ROBERTA = {**_LLAMA, "sep": "</s>", "cls": "<s>", "pad": "<pad>", "mask": "<mask>"}
@@ -50,7 +52,7 @@ class TokenizerSettings:
         config = checkpoint.read("tokenizer_config.json")
         config.choice("fast_tokenizer_files", None)
         declared = _declared_family(checkpoint.config, config)
-        family = declared.replace("DistilBert", "Bert")
+        family = BUILT_LIKE.get(declared, declared)
         inputs = config.get("model_input_names", ["token_type_ids"] if declared in WITH_TYPE_IDS else [])
         defaults = DEFAULT_TOKENS.get(family, {})
         listed = config.section("added_tokens_decoder")

@@ -23,8 +23,9 @@ class Reranker(Task):
     async def load(cls, source: Source, **options: Unpack[LoadOptions]) -> Self:
         """Load from a Hub id or a folder."""
         loader = await Loader.start(source, "Classifier", options)
+        model = await loader.model()
         settings = await loader.read(lambda found: SentenceSettings.read(found, "CrossEncoder"))
-        return cls(loader, settings, await classifier_job(loader, settings, settings.activation))
+        return cls(loader, settings, await classifier_job(loader, model, settings, settings.activation))
 
     async def score(
         self,

@@ -6,6 +6,7 @@ from typing import Self, TypeAlias, Unpack, overload
 
 from asyncgrad.checkpoint.sentence import SentenceSettings
 from asyncgrad.errors import InputError, UnsupportedError
+from asyncgrad.nn import Module
 from asyncgrad.tasks.batcher import Batcher
 from asyncgrad.tasks.encoding import Pair, TextJob, TextOptions, Tokens, activated, as_list
 from asyncgrad.tasks.labels import Label, Labels, check_top_k
@@ -29,9 +30,9 @@ class TextClassifier(Task):
     async def load(cls, source: Source, **options: Unpack[LoadOptions]) -> Self:
         """Load from a Hub id or a folder."""
         loader = await Loader.start(source, "Classifier", options)
-        labels = Labels.read(loader.checkpoint.config)
+        model, labels = await loader.model(), Labels.read(loader.checkpoint.config)
         settings = await loader.read(lambda found: SentenceSettings.read(found, None))
-        job = await classifier_job(loader, settings)
+        job = await classifier_job(loader, model, settings)
         labels.check_width(job.width)
         return cls(loader, labels, job)
 
@@ -70,13 +71,14 @@ def _pair(item: Mapping[str, object]) -> Pair:
     return Pair(item["text"], item["text_pair"])
 
 
-async def classifier_job(loader: Loader, settings: SentenceSettings, activation: str = "identity") -> TextJob:
+async def classifier_job(
+    loader: Loader, model: Module, settings: SentenceSettings, activation: str = "identity"
+) -> TextJob:
     """Load a sequence classifier, which gives `activation` of its logits for each text or pair."""
     checkpoint = loader.checkpoint
     for name in map(str, checkpoint.config.get("architectures", [])):
         if name.endswith(OTHER_HEADS):
             raise UnsupportedError(f"{checkpoint.name} is a {name}; use a model for sequence classification")
-    model = await loader.model()
     tokenizer = await loader.tokenizer(settings.do_lower_case)
     await loader.weights(model)
     return await TextJob.record(
