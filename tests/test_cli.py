@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -53,7 +54,9 @@ def error(*arguments, status=1, **options):
 @contextlib.contextmanager
 def started(*arguments):
     pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
-    with subprocess.Popen([*COMMAND, *map(str, arguments)], env=ENV, bufsize=0, **pipes) as child:
+    hang_up = partial(signal.signal, signal.SIGHUP, signal.SIG_DFL)  # Even if the tests run under nohup.
+    command = [*COMMAND, *map(str, arguments)]
+    with subprocess.Popen(command, env=ENV, bufsize=0, preexec_fn=hang_up, **pipes) as child:
         try:
             yield child
         finally:
@@ -72,6 +75,12 @@ async def test_embed_writes_a_row_for_each_line_as_npy_or_json(tmp_path):
     rows = records("embed", "a cat", "--model", MINILM, "", "語 café")
     assert [row["index"] for row in rows] == [0, 1, 2]
     np.testing.assert_allclose([row["embedding"] for row in rows], expected[:3], atol=1e-5)
+
+
+def test_the_progress_bar_knows_how_many_lines_a_file_has(tmp_path, tiny_bert):
+    (tmp_path / "in.txt").write_text("a\n\nb")
+    done = run("embed", "-m", tiny_bert, "-i", tmp_path / "in.txt", "--progress")
+    assert "0/3" in done.stderr and len(done.stdout.splitlines()) == 3
 
 
 @hub
@@ -104,7 +113,7 @@ def test_embed_answers_each_line_as_it_comes_and_ends_quietly_when_its_reader_go
 
 
 @hub
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_an_interrupted_embed_leaves_the_old_file(tmp_path, number):
     out = tmp_path / "out.npy"
     out.write_bytes(b"good")

@@ -33,6 +33,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run one command as the whole of this process, and return its exit status."""
     signal.signal(signal.SIGINT, _stop)
     signal.signal(signal.SIGTERM, _stop)
+    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup ignores it.
+        signal.signal(signal.SIGHUP, _stop)
     for name, mode in ("stdin", "r"), ("stdout", "w"), ("stderr", "w"):
         if getattr(sys, name) is None:  # Closed, as by `2>&-`. The next file opened would take its number.
             setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115

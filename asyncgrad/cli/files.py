@@ -27,9 +27,20 @@ class Input:
         self.name = "stdin" if is_stdin else str(path)
         # Unbuffered, so that a pipe's lines are answered as they come.
         self.file = FileIO(0, closefd=False) if is_stdin else FileIO(str(path))
+        self._is_file = stat.S_ISREG(os.fstat(self.file.fileno()).st_mode)
 
     def is_at(self, path: str) -> bool:
         return os.path.isfile(path) and os.path.samestat(os.stat(path), os.fstat(self.file.fileno()))
+
+    def count_lines(self) -> int | None:
+        """For a progress bar, before any is read. None for a pipe, which can be read only once."""
+        if not self._is_file:
+            return None
+        start, count, unfinished = self.file.tell(), 0, False
+        while data := self.file.read(BLOCK):
+            count, unfinished = count + data.count(b"\n"), not data.endswith(b"\n")
+        self.file.seek(start)
+        return count + unfinished
 
     def text(self) -> str:
         """All of it, less the last line's ending."""
@@ -45,13 +56,12 @@ class Input:
         """The lines that each read completes. Like `wc -l`, this counts no other character than LF."""
         rest, count = b"", 0
         ready: list[str] = []
-        is_file = stat.S_ISREG(os.fstat(self.file.fileno()).st_mode)
         with self.file:
             while data := self.file.read(BLOCK):
                 *lines, rest = (rest + data).split(b"\n")
                 ready += [self._decode(line, count := count + 1) for line in lines]
                 # A file's last line stays with the others, as another batch would round differently.
-                if ready and (len(data) == BLOCK or not is_file):
+                if ready and (len(data) == BLOCK or not self._is_file):
                     yield ready
                     ready = []
                 if len(rest) > MAX_TEXT_BYTES:

@@ -43,6 +43,7 @@ class Lines:
                 self._shows_progress = False
         elif os.path.isfile(args.texts[0]) and args.texts[0].lower().endswith(TEXT_SUFFIXES):
             warn(f"to read {args.texts[0]}, put --input before it")
+        self._total = self.input.count_lines() if self.input and self._shows_progress else len(args.texts)
 
     async def first(self) -> str:
         """A look at the first text, which stays to be read."""
@@ -68,7 +69,7 @@ class Lines:
             finally:
                 started.put_nowait(None)
 
-        reading, bar = asyncio.create_task(read()), progress_bar(self._shows_progress, "lines")
+        reading, bar = asyncio.create_task(read()), progress_bar(self._shows_progress, "lines", self._total)
         try:
             while entry := await started.get():
                 chunk, result = entry
