@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
@@ -37,7 +36,6 @@ class WebGPUBackend(Backend):
         threads = min(limits["max-compute-invocations-per-workgroup"], limits["max-compute-workgroup-size-x"])
         shared, kind = limits["max-compute-workgroup-storage-size"], device.adapter.info["adapter_type"]
         self.compiler = WebGPUCompiler(device, Target(threads, shared, self.max_buffers, kind))
-        self.encoders = ThreadPoolExecutor(2, "asyncgrad encoder")
         self._last_window: asyncio.Future[None] | None = None
         on_stop(self.stop)
 
@@ -65,7 +63,6 @@ class WebGPUBackend(Backend):
                 self._fence()  # Work that nobody reads may be running too.
         await super().stop()
         self.compiler.close()
-        self.encoders.shutdown(cancel_futures=True)
         await self.queue.drain()
 
     def _fence(self) -> "asyncio.Future[None]":

@@ -3,10 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections import deque
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future
-from functools import partial
+from collections.abc import Sequence
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +13,7 @@ from asyncgrad.backends.webgpu import native
 from asyncgrad.backends.webgpu.adapters import TIMESTAMPS
 from asyncgrad.backends.webgpu.compiler import WebGPUProgram
 from asyncgrad.backends.webgpu.wgsl.shader import Launch
+from asyncgrad.errors import DeviceLostError
 from asyncgrad.ir.dtypes import U8
 from asyncgrad.runtime.allocator import ALIGNMENT
 from asyncgrad.runtime.backend import Call
@@ -25,7 +23,6 @@ from asyncgrad.runtime.profile import Profile
 if TYPE_CHECKING:
     from asyncgrad.backends.webgpu.backend import WebGPUBackend
 
-SPARES = 2
 MAX_TIMED = 2048  # A query set holds 4096 timestamps.
 
 
@@ -52,7 +49,7 @@ class WebGPUGraph:
             self._launches += program.source.launches
         self._sizes: list[int] | None = None
         self._grids: list[native.Grid] = []
-        self._spares: deque[Future[Any]] = deque()
+        self._spare: Any = None
 
     def __call__(self, values: Sequence[int]) -> None:
         backend = self._backend
@@ -62,29 +59,30 @@ class WebGPUGraph:
         if sizes != self._sizes:
             grids = {launch: launch.grid(sizes) for launch in set(self._launches)}
             self._sizes, before, self._grids = sizes, self._grids, [grids[each] for each in self._launches]
-            while self._spares and self._grids != before:
-                self._spares.pop().cancel()
+            if self._grids != before:
+                self._spare = None
         if backend.profile:
             for first in range(0, len(self._calls), MAX_TIMED):
                 self._time(range(first, min(first + MAX_TIMED, len(self._calls))), values, backend.profile)
         elif self._replayed:
-            commands = self._spares.popleft().result if self._spares else self._encoding()
-            backend.queue.add(backend.queue.guarded(commands))
-            asyncio.get_running_loop().call_soon(self._encode_ahead)
+            self._prepare()
+            backend.queue.add(self._spare)
+            self._spare = None
+            asyncio.get_running_loop().call_soon(self._prepare_ahead)
         else:
             backend.queue.encoder.dispatch(self._dispatches, self._grids)
 
-    def _encoding(self) -> Callable[[], Any]:
-        return partial(native.encode, self._backend.device, self._dispatches, self._grids)
+    def _prepare(self) -> None:
+        if self._spare is None:
+            encoder = native.Encoder(self._backend.device)
+            encoder.dispatch(self._dispatches, self._grids)
+            self._spare = self._backend.queue.guarded(encoder.finish)
 
-    def _encode_ahead(self) -> None:
-        """WebGPU cannot submit commands twice, and encoding a small model's takes as long as running them.
-
-        So another thread encodes the next replays while the GPU runs this one.
-        """
-        with contextlib.suppress(RuntimeError):  # The device is closed, or the interpreter is exiting.
-            while len(self._spares) < SPARES:
-                self._spares.append(self._backend.encoders.submit(self._encoding()))
+    def _prepare_ahead(self) -> None:
+        """WebGPU cannot submit commands twice, so record the next replay while the GPU runs this one."""
+        if not self._backend.error:
+            with contextlib.suppress(DeviceLostError):  # Every waiter has been told.
+                self._prepare()
 
     def _time(self, places: range, values: Sequence[int], profile: Profile) -> None:
         backend, device = self._backend, self._backend.device

@@ -33,19 +33,19 @@ def _parse_type(text: str) -> Any:
 ffi._parser.parse_type = _parse_type
 
 
-def _keeping_the_gil(name: str, *argtypes: Any) -> Any:
-    """cffi drops the GIL at each call, and beside a busy thread it takes milliseconds to get back."""
+def _keeping_the_gil(name: str) -> Any:
+    """cffi drops the GIL at each call, and beside a busy thread it takes milliseconds to get back.
+
+    With no `argtypes` a call takes half the time. An int then passes as 32 bits, and None as a word of 0.
+    """
     function = getattr(ctypes.PyDLL(lib_path), name)
-    function.argtypes, function.restype = (ctypes.c_void_p, *argtypes), None
+    function.restype = None
     return function
 
 
-_pointer, _u32 = ctypes.c_void_p, ctypes.c_uint32
-_set_pipeline = _keeping_the_gil("wgpuComputePassEncoderSetPipeline", _pointer)
-_set_bind_group = _keeping_the_gil(
-    "wgpuComputePassEncoderSetBindGroup", _u32, _pointer, ctypes.c_size_t, _pointer
-)
-_dispatch = _keeping_the_gil("wgpuComputePassEncoderDispatchWorkgroups", _u32, _u32, _u32)
+_set_pipeline = _keeping_the_gil("wgpuComputePassEncoderSetPipeline")
+_set_bind_group = _keeping_the_gil("wgpuComputePassEncoderSetBindGroup")
+_dispatch = _keeping_the_gil("wgpuComputePassEncoderDispatchWorkgroups")
 
 
 def _address(pointer: Any) -> int:
@@ -63,6 +63,10 @@ def trusted_module(device: Any, code: str) -> Any:
     return _api.GPUShaderModule(
         "", checked.wgpuDeviceCreateShaderModuleTrusted(device._internal, descriptor, 0), device
     )
+
+
+def _argument(pointer: Any) -> Any:
+    return ctypes.c_void_p.from_param(_address(pointer))
 
 
 class Dispatch:
@@ -85,7 +89,7 @@ class Dispatch:
             checked.wgpuDeviceCreateBindGroup(device._internal, descriptor), lib.wgpuBindGroupRelease
         )
         self._owned = pipeline, group
-        self.pipeline, self.group = _address(pipeline._internal), _address(group)
+        self.pipeline, self.group = _argument(pipeline._internal), _argument(group)
 
 
 class Encoder:
@@ -97,11 +101,11 @@ class Encoder:
     def dispatch(self, dispatches: Sequence[Dispatch], grids: Sequence[Grid]) -> None:
         if self._pass is None:
             self._begin(NULL)
-        target = _address(self._pass)
+        target = _argument(self._pass)
         for dispatch, (x, y, z) in zip(dispatches, grids, strict=True):
             if x:
                 _set_pipeline(target, dispatch.pipeline)
-                _set_bind_group(target, 0, dispatch.group, 0, None)
+                _set_bind_group(target, 0, dispatch.group, None, None)
                 _dispatch(target, x, y, z)
 
     def time(self, dispatches: Sequence[Dispatch], grids: Sequence[Grid], queries: Any, first: int) -> None:
@@ -136,12 +140,6 @@ class Encoder:
         if self._pass is not None:
             lib.wgpuComputePassEncoderEnd(self._pass)
             self._pass = None
-
-
-def encode(device: Any, dispatches: Sequence[Dispatch], grids: Sequence[Grid]) -> Any:
-    encoder = Encoder(device)
-    encoder.dispatch(dispatches, grids)
-    return encoder.finish()
 
 
 def submit(device: Any, commands: Sequence[Any]) -> None:
