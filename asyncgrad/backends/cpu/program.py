@@ -2,13 +2,11 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from math import prod
 from typing import Any
 
 import numpy as np
 
 from asyncgrad.backends.cpu import routines
-from asyncgrad.backends.cpu.blocks import BLOCK, in_blocks, rowwise_tail
 from asyncgrad.ir import ops, views
 from asyncgrad.ir.dtypes import F32, FLOATS, I32, Array, DType
 from asyncgrad.ir.kernel import Kernel
@@ -35,55 +33,34 @@ def stored_dtype(dtype: DType) -> DType:
 
 
 class CPUProgram(Program):
-    """A head of steps that run whole, then a tail of steps that can run a block of rows at a time."""
-
     def __init__(self, kernel: Kernel) -> None:
-        self.kernel, tail = kernel, rowwise_tail(kernel)
-        self._head, self._tail = [at for at in range(len(kernel.steps)) if at not in tail], sorted(tail)
-        self._handed_on = {src for at in tail for src in kernel.steps[at].srcs} - tail
+        self.kernel = kernel
         # A step's value is dropped after its last reader, which keeps the working set in the cache.
-        last_reader = {src: at for at in (*self._head, *self._tail) for src in kernel.steps[at].srcs}
-        self._finished = [
-            [src for src in {*step.srcs} - {*kernel.results} if last_reader[src] == at]
-            for at, step in enumerate(kernel.steps)
+        last_reader = {src: place for place, step in enumerate(kernel.steps) for src in step.srcs}
+        self._steps = [
+            (node, step.srcs, [src for src in {*step.srcs} - {*kernel.results} if last_reader[src] == place])
+            for place, (node, step) in enumerate(zip(kernel.nodes, kernel.steps, strict=True))
         ]
 
     def __call__(self, memories: Sequence[Array], values: Sequence[int]) -> None:
-        nodes, count = self.kernel.nodes, len(self.kernel.results)
-        shapes, results = [live_shape(node, values) for node in nodes], dict[int, Any]()
-        outputs = [_typed(memories[n], nodes[at], shapes[at]) for n, at in enumerate(self.kernel.results)]
-        self._run(self._head, shapes, results, memories[count:])
-
-        def finish_block(rows: slice) -> None:
-            shorter = [(rows.stop - rows.start, *shape[1:]) for shape in shapes]
-            parts = {at: results[at][rows] for at in self._handed_on}
-            self._finish(shorter, parts, [output[rows] for output in outputs])
-
-        if self._tail and (size := max(prod(shapes[at]) for at in self._handed_on)) >= 2 * BLOCK:
-            in_blocks(finish_block, len(outputs[0]), size // BLOCK)
-        else:
-            self._finish(shapes, results, outputs)
-
-    def _run(
-        self, places: list[int], shapes: list[Shape], results: dict[int, Any], inputs: Sequence[Array]
-    ) -> None:
-        for at in places:
-            node, srcs = self.kernel.nodes[at], [results[src] for src in self.kernel.steps[at].srcs]
+        outputs = len(self.kernel.results)
+        results: list[Any] = []
+        for node, srcs, finished in self._steps:
+            shape = live_shape(node, values)
             if node.op is Op.PARAM:
-                results[at] = _typed(inputs[node.arg], node, shapes[at])
+                results.append(_typed(memories[outputs + node.arg], node, shape))
+            elif node.op is Op.SCATTER:
+                results.append([results[src] for src in srcs])
             else:
-                results[at] = srcs if node.op is Op.SCATTER else evaluate(node, shapes[at], srcs)
-            for src in self._finished[at]:
-                del results[src]
-
-    def _finish(self, shapes: list[Shape], results: dict[int, Any], outputs: list[Array]) -> None:
-        self._run(self._tail, shapes, results, ())
-        for output, at in zip(outputs, self.kernel.results, strict=True):
-            if self.kernel.steps[at].op is Op.SCATTER:
-                rows, indices = results[at]
-                output[indices.clip(-len(output), len(output) - 1)] = rows
+                results.append(evaluate(node, shape, [results[src] for src in srcs]))
+            for src in finished:
+                results[src] = None
+        for memory, place, node in zip(memories, self.kernel.results, self.kernel.outputs, strict=False):
+            if node.op is Op.SCATTER:
+                target, (rows, indices) = _typed(memory, node, live_shape(node, values)), results[place]
+                target[indices.clip(-len(target), len(target) - 1)] = rows
             else:
-                output[...] = results[at]
+                _typed(memory, node, results[place].shape)[...] = results[place]
 
 
 def live_shape(node: Node, values: Sequence[int]) -> Shape:

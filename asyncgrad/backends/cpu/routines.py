@@ -8,6 +8,7 @@ from asyncgrad.ir.dtypes import F32, I32, U8, U32, Array, DType
 from asyncgrad.ir.formulas import ERFC, ERFC_SLOPE, HASH_STEPS
 from asyncgrad.ir.ops import SAMPLING
 
+BLOCK = 1 << 15  # Elements whose temporaries all fit in a core's cache.
 QUERY_BLOCK = 256  # Keeps attention's memory linear in the length.
 FEW_ROWS = 128
 
@@ -32,21 +33,24 @@ def matmul(a: Array, b: Array) -> Array:
 
 
 def gelu(x: Array) -> Array:
-    """max(x, 0) - |x| erfc(|x| / sqrt 2) / 2, mostly in place, since NumPy has no erf."""
-    size = np.abs(x.reshape(-1)).clip(0, 10)  # With both bounds, clip is far faster than minimum.
-    t = size * (ERFC_SLOPE * 0.5**0.5)
-    t += 1
-    np.reciprocal(t, out=t)
-    tail = t * (ERFC[-1] / 2)
-    for coefficient in ERFC[-2::-1]:
-        tail += coefficient / 2
-        tail *= t
-    tail *= size
-    size *= size
-    size *= -0.5
-    tail *= np.exp(size, out=size)
-    result: Array = x.clip(0, np.inf) - tail.reshape(x.shape)
-    return result
+    """max(x, 0) - |x| erfc(|x| / sqrt 2) / 2, in place and in blocks, since NumPy has no erf."""
+    flat = x.reshape(-1)
+    result = flat.clip(0, np.inf)  # With both bounds, it is far faster than maximum.
+    for start in range(0, flat.size, BLOCK):
+        size = np.abs(flat[start : start + BLOCK]).clip(0, 10)
+        t = size * (ERFC_SLOPE * 0.5**0.5)
+        t += 1
+        np.reciprocal(t, out=t)
+        tail = t * (ERFC[-1] / 2)
+        for coefficient in ERFC[-2::-1]:
+            tail += coefficient / 2
+            tail *= t
+        tail *= size
+        size *= size
+        size *= -0.5
+        tail *= np.exp(size, out=size)
+        result[start : start + BLOCK] -= tail
+    return result.reshape(x.shape)
 
 
 def dequantize(bits: int, packed: Array, scales: Array) -> Array:
