@@ -132,9 +132,17 @@ class Device:
     def memory(self) -> Memory:
         return self._backend.allocator.memory() if self._backend else Memory(0, 0, 0, 0)
 
-    def open_soon(self) -> None:
-        """Start opening, which takes a driver a good part of a second, while the caller does other things."""
-        self.worker.post(self._open)
+    async def start_opening(self) -> None:
+        """A driver takes a good part of a second to open, in which the caller can do other things.
+
+        This waits for the backend's import, since each thread that runs Python keeps the app's loop waiting.
+        """
+
+        async def start() -> None:
+            self._open()
+            await asyncio.sleep(0)
+
+        await self.worker.call(start)
 
     async def run(self, work: Callable[[Backend], Awaitable[T]]) -> T:
         """Await `work` on the device's thread, which is the only place where its backend may be used."""

@@ -18,6 +18,7 @@ from functools import partial
 from typing import Any, Generic, TypeVar
 
 import anyio
+import anyio._backends._asyncio  # Or the first call would import it, and hold up its loop for 20 ms.
 import anyio.lowlevel
 
 from asyncgrad.errors import ClosedError, UsageError

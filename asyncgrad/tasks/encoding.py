@@ -72,6 +72,8 @@ class TextOptions:
 
 def as_list(items: Any, what: str, most: int | None = None) -> list[Any]:
     """A snapshot, since the caller may change its list while we work."""
+    if type(items) is list:
+        return items[:most]
     if not np.iterable(items) or isinstance(items, str | bytes | bytearray | Mapping | set | frozenset):
         raise InputTypeError(f"expected {what}, not {type(items).__name__}")
     return list(items if most is None else islice(items, most))
@@ -96,14 +98,14 @@ def activated(name: str, x: Tensor) -> Tensor:
 
 def check_ids(ids: list[Any], vocab_size: int) -> "array[int]":
     try:
-        checked = array("I", ids)
+        checked, highest = array("I", ids), max(ids, default=0)
     except TypeError:
         raise InputTypeError(f"token ids must be a list of integers, not {reprlib.repr(ids)}") from None
     except OverflowError:
-        checked = array("I", [vocab_size])
-    if not checked:
+        checked, highest = array("I"), vocab_size
+    if not ids:
         raise InputError("the list of token ids is empty")
-    if max(checked) >= vocab_size:
+    if highest >= vocab_size:
         raise InputError(
             f"token ids must be from 0 to {vocab_size - 1}, but {reprlib.repr(ids)} has one outside that"
         )

@@ -165,7 +165,7 @@ class Loader:
             raise InputTypeError(f"load() has no option {unknown.pop()!r}")
         loader, cancelled = cls(**options), threading.Event()
         loader._build = partial(_build, loader._architecture, source, role)
-        loader.device.open_soon()
+        await loader.device.start_opening()
         find = partial(loader._find, source, progress=loader.report, cancelled=cancelled, check=loader._build)
         try:
             loader.checkpoint = await in_thread(find)

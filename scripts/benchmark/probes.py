@@ -15,6 +15,8 @@ from typing import Any
 
 import asyncgrad
 
+PHASES = ("opening", "weights", "compile", "inference")
+
 
 async def answer(task: Any, prompt: Any, count: int) -> list[Any]:
     if isinstance(prompt[0], str):
@@ -57,10 +59,11 @@ async def heartbeat(task: str, folder: str, device: str, prompt: Any, count: int
     parsing = [at for at, stage in events if stage == "tokenizer"]
     if len(parsing) == 1:
         parsing.append(next((at for at, _ in events if at > parsing[0]), loaded))
-    waits = {"tokenizer": 0.0, "loading": 0.0, "inference": 0.0}
+    began = {stage: at for at, stage in reversed(events)} | {"opening": 0.0, "inference": loaded}
+    waits = dict.fromkeys(("tokenizer", *PHASES), 0.0)
     for start, end in pairwise(beats):
         excused = max(0, min(end, parsing[-1]) - max(start, parsing[0])) if parsing else 0
-        phase = "loading" if start < loaded else "inference"
+        phase = [phase for phase in PHASES if began[phase] <= (start + end) / 2][-1]
         waits[phase] = max(waits[phase], end - start - excused)
         waits["tokenizer"] = max(waits["tokenizer"], excused)
     return {"waits": waits, "idle": idle, "result": result}

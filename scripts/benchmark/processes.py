@@ -60,8 +60,9 @@ def check_answer(bench: Bench, model: str, prompt: Any, result: list[Any]) -> Ch
 
 async def startup(bench: Bench) -> Rows:
     """The first run of each warms the files and the driver's cache, and does not count."""
-    code = "import time; start = time.perf_counter(); import asyncgrad; print(time.perf_counter() - start)"
-    yield Row("import asyncgrad", [float(await python("-c", code)) for _ in range(4)][1:], at_most=0.2)
+    for line, most in ("import asyncgrad", 0.2), ("from asyncgrad import Embedder, Generator", None):
+        code = f"import time; start = time.perf_counter(); {line}; print(time.perf_counter() - start)"
+        yield Row(line, [float(await python("-c", code)) for _ in range(4)][1:], at_most=most)
     for model, prompt, limit in ("minilm", ["a cat"], 1.5), ("135m", bench.ids(16), 2.5):
         folder, samples = bench.checkpoint(model), []
         for _ in range(3):
@@ -110,10 +111,10 @@ async def heartbeat(bench: Bench, device: str | None = None) -> Rows:
         title, waits = f"{f'{device}: ' if device else ''}{TITLES[model]}", found["waits"]
         parsing = Check(True, f"{waits['tokenizer'] * 1000:.0f} ms while tokenizer.json is parsed")
         check = check_answer(bench, model, prompt, found["result"])
-        for phase, note in ("loading", parsing), ("inference", check):
-            yield Row(
-                f"{title}, longest heartbeat wait in {phase}", [waits[phase]], at_most=0.02, checks=[note]
-            )
+        yield Row(f"{title}, longest heartbeat wait: opening", [waits["opening"]], checks=[parsing])
+        for phase in "weights", "compile", "inference":
+            name, checks = f"{title}, longest heartbeat wait: {phase}", [check] * (phase == "inference")
+            yield Row(name, [waits[phase]], at_most=0.02, checks=checks)
         yield Row(f"{title}, idle", [100 * found["idle"]], at_most=1, unit="% of a core")
 
 

@@ -32,9 +32,9 @@ def _tiled(tile: Tile, products: Products, rows: int, cores: int) -> float:
         (tile.rows + tile.columns) * tile.depth / tile.threads,
     )
     warps, waves = _crowding(groups / cores, tile.threads, results + staged + 2 * reads)
-    issuing = steps * (tile.depth * (0.45 * results + 0.33 * reads) + 9.6 * staged) + 31 * results
-    waiting = steps * (0.71 * tile.depth * results + 280) + 10 * results
-    return 2400 + 2900 * (tile.parts > 1) + hypot(warps * issuing, waves * waiting)
+    issuing = steps * (tile.depth * (0.54 * results + 0.057 * reads) + 9.9 * staged) + 28 * results
+    waiting = steps * (0.78 * tile.depth * results + 230) + 3.5 * results
+    return 2700 + 2800 * (tile.parts > 1) + hypot(warps * issuing, waves * waiting)
 
 
 def _direct(split: Split, products: Products, rows: int, cores: int) -> float:
@@ -46,11 +46,11 @@ def _direct(split: Split, products: Products, rows: int, cores: int) -> float:
     )
     lines = max(8 * products.packing / (split.lanes * split.run), 1)  # A narrow team wastes part of each.
     norm = products.has_norm * ceil_div(products.depth, 4 * split.threads)
-    loads = 0.82 * split.rows * split.run / 4 + 1.5 * words * lines
-    issuing = each * (0.77 * results + loads) + 11 * results + 20 * norm
-    waiting = 560 * steps / batch + 5.3 * each * (split.rows + split.columns)
+    loads = 1.0 * split.rows * split.run / 4 + 0.85 * words * lines
+    issuing = each * (0.75 * results + loads) + 11 * results + 28 * norm
+    waiting = 680 * steps / batch + 5.7 * each * (split.rows + split.columns)
     weights = products.depth * sum(products.blocks(1)) / products.packing / cores
-    return 2500 + hypot(warps * issuing, waves * waiting, 0.33 * weights)
+    return 2400 + hypot(warps * issuing, waves * waiting, 0.41 * weights)
 
 
 def _crowding(groups: float, threads: int, registers: float) -> tuple[float, float]:
