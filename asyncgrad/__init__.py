@@ -54,8 +54,10 @@ if TYPE_CHECKING:
         max_pool1d,
         max_pool2d,
     )
+    from asyncgrad.tasks.decoding.sequence import Completion
+    from asyncgrad.tasks.decoding.stream import Stream
     from asyncgrad.tasks.embedder import Embedder
-    from asyncgrad.tasks.generator import Completion, Generator, Stream
+    from asyncgrad.tasks.generator import Generator
     from asyncgrad.tasks.image_classifier import ImageClassifier
     from asyncgrad.tasks.labels import Label
     from asyncgrad.tasks.reranker import Reranker
@@ -153,7 +155,9 @@ _NAMES_IN = {
         "avg_pool1d", "avg_pool2d", "max_pool1d", "max_pool2d",
     ],
     "tasks.embedder": ["Embedder"],
-    "tasks.generator": ["Completion", "Generator", "Stream"],
+    "tasks.decoding.sequence": ["Completion"],
+    "tasks.decoding.stream": ["Stream"],
+    "tasks.generator": ["Generator"],
     "tasks.image_classifier": ["ImageClassifier"],
     "tasks.labels": ["Label"],
     "tasks.reranker": ["Reranker"],

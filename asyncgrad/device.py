@@ -15,9 +15,8 @@ from asyncgrad.ir.dtypes import Array
 from asyncgrad.ir.node import Node, Op
 from asyncgrad.runtime.allocator import Memory
 from asyncgrad.runtime.backend import Backend, DeviceInfo
-from asyncgrad.runtime.compiler import ignore_outcome
 from asyncgrad.runtime.profile import Profile
-from asyncgrad.runtime.worker import Worker
+from asyncgrad.runtime.worker import Worker, ignore_outcome
 
 T = TypeVar("T")
 

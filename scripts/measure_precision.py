@@ -14,7 +14,7 @@ import numpy as np
 from asyncgrad import Device, Embedder, Tensor, nn
 from asyncgrad.nn.paged import PAGE
 from asyncgrad.nn.precision import DTYPES
-from asyncgrad.tasks.task import Loader
+from asyncgrad.tasks.loader import Loader
 
 PARAGRAPHS = 200
 WINDOWS, WINDOW = 8, 256  # Of tokens, each with no earlier context.

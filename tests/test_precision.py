@@ -6,7 +6,7 @@ import pytest
 from asyncgrad import Embedder, Generator, InputError, Tensor
 from asyncgrad.nn.layers import linear
 from asyncgrad.nn.precision import compressed
-from asyncgrad.tasks.task import Loader
+from asyncgrad.tasks.loader import Loader
 from tests.conftest import open_device
 from tests.references.tiny_text import seeded, weights_of, write_checkpoint
 from tests.text import DECODERS, ENCODERS, last_logits, on_each_backend, tiny

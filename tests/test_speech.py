@@ -16,6 +16,7 @@ from asyncgrad import (
     InputError,
     InputTypeError,
     MissingExtraError,
+    OverloadedError,
     Transcriber,
     UnsupportedError,
 )
@@ -114,6 +115,15 @@ async def test_concurrent_calls_share_steps(whisper, steps):
     for transcript in await together(*[whisper.transcribe(CLIP) for _ in range(10)]):
         media.assert_transcript(transcript, EXPECTED)
     assert max(steps) >= 4
+
+
+async def test_calls_past_max_waiting_are_refused_and_leave_room_for_later_ones(folder):
+    async with await Transcriber.load(folder, device="cpu", max_waiting=2) as whisper:
+        calls = [whisper.transcribe(CLIP) for _ in range(3)]
+        *served, refused = await asyncio.gather(*calls, return_exceptions=True)
+        assert isinstance(refused, OverloadedError)
+        for transcript in (*served, await whisper.transcribe(CLIP)):
+            media.assert_transcript(transcript, EXPECTED)
 
 
 async def test_memory_stays_level_over_twenty_transcriptions(whisper):

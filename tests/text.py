@@ -5,7 +5,7 @@ import pytest
 
 from asyncgrad import Tensor, nn
 from asyncgrad.nn.paged import PAGE
-from asyncgrad.tasks.task import Loader
+from asyncgrad.tasks.loader import Loader
 from tests.references.stored import reference
 from tests.references.tiny_text import long_prompt, weights_of, write_checkpoint
 

@@ -24,7 +24,7 @@ from asyncgrad.ir.node import Node, Op, Shape
 from asyncgrad.nn.module import Module, check_shapes
 from asyncgrad.runtime.backend import Backend
 from asyncgrad.runtime.buffer import LASTING, Buffer
-from asyncgrad.runtime.compiler import ignore_outcome
+from asyncgrad.runtime.worker import ignore_outcome
 from asyncgrad.tensor import Tensor
 
 READ_AHEAD = 6

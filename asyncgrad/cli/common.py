@@ -13,8 +13,8 @@ from tqdm import tqdm
 from asyncgrad.checkpoint.source import Checkpoint, find_checkpoint
 from asyncgrad.cli.arguments import DEFAULT_MODELS
 from asyncgrad.device import Device
+from asyncgrad.tasks.loader import LoadOptions
 from asyncgrad.tasks.progress import ProgressBars
-from asyncgrad.tasks.task import LoadOptions
 
 TASKS = {
     "ForCausalLM": "Generator",

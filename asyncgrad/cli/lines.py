@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 from asyncgrad.cli.common import progress_bar, shows_progress, warn
 from asyncgrad.cli.files import Input
 from asyncgrad.errors import InputError
-from asyncgrad.tasks.task import in_thread
+from asyncgrad.tasks.threads import in_thread
 
 T = TypeVar("T")
 

@@ -9,7 +9,7 @@ from collections import deque
 from asyncgrad.cli.common import load_options, model_name, print_json, profiled, progress_bar, shows_progress
 from asyncgrad.errors import InputError
 from asyncgrad.tasks.audio import AudioLike
-from asyncgrad.tasks.task import in_thread
+from asyncgrad.tasks.threads import in_thread
 from asyncgrad.tasks.transcriber import Transcriber, Transcript
 
 FILES_AHEAD = 8  # They share the device's steps, and each holds its whole spectrogram.

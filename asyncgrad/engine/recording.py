@@ -19,7 +19,7 @@ from asyncgrad.ir.kernel import Step
 from asyncgrad.ir.node import Node, Op, toposort
 from asyncgrad.runtime.backend import Backend
 from asyncgrad.runtime.buffer import Buffer
-from asyncgrad.runtime.compiler import ignore_outcome
+from asyncgrad.runtime.worker import ignore_outcome
 
 # Tracing swaps tensors' nodes for a moment, and a replay gives them new ones. Never held across an await.
 swapping = threading.RLock()

@@ -4,9 +4,9 @@ import asyncio
 import contextvars
 from abc import ABC, abstractmethod
 from collections import OrderedDict
-from typing import Any
 
 from asyncgrad.ir.kernel import Kernel
+from asyncgrad.runtime.worker import ignore_outcome
 
 MAX_PROGRAMS = 1024
 
@@ -42,9 +42,3 @@ class Compiler(ABC):
         if len(self._cache) > MAX_PROGRAMS:
             self._cache.popitem(last=False)
         return task
-
-
-def ignore_outcome(future: "asyncio.Future[Any]") -> None:
-    """Keeps asyncio from logging an error whose caller has gone away."""
-    if not future.cancelled():
-        future.exception()

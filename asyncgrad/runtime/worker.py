@@ -166,6 +166,12 @@ class Worker:
                 self.clean_up(lambda: [task.cancel() for task in started])
 
 
+def ignore_outcome(future: "asyncio.Future[Any]") -> None:
+    """Keeps asyncio from logging an error whose caller has gone away."""
+    if not future.cancelled():
+        future.exception()
+
+
 def on_stop(cleanup: Callable[[], Awaitable[None]]) -> None:
     """On a worker's thread: await `cleanup()` when the worker is dropped, or the interpreter exits."""
     vars(_local).setdefault("cleanups", []).append(cleanup)

@@ -21,7 +21,9 @@ from asyncgrad.tasks.encoding import (
     as_list,
     choose_prompt,
 )
-from asyncgrad.tasks.task import Loader, LoadOptions, Source, Task, in_thread
+from asyncgrad.tasks.loader import Loader, LoadOptions, Source
+from asyncgrad.tasks.task import Task
+from asyncgrad.tasks.threads import in_thread
 from asyncgrad.tasks.tokenizer import check_text
 from asyncgrad.tensor import Tensor
 

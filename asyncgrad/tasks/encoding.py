@@ -17,7 +17,7 @@ from asyncgrad.errors import InputError, InputTypeError
 from asyncgrad.ir.dtypes import I32, Array
 from asyncgrad.ir.node import Variable
 from asyncgrad.runtime.backend import Backend
-from asyncgrad.tasks.task import Loader
+from asyncgrad.tasks.loader import Loader
 from asyncgrad.tasks.tokenizer import Encoded, Tokenizer, check_text
 from asyncgrad.tensor import Tensor
 

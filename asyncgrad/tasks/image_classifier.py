@@ -17,7 +17,9 @@ from asyncgrad.tasks.batcher import Batcher
 from asyncgrad.tasks.encoding import as_list
 from asyncgrad.tasks.images import ImageLike, Preprocessor
 from asyncgrad.tasks.labels import Label, Labels, check_top_k
-from asyncgrad.tasks.task import Loader, LoadOptions, Source, Task, in_thread
+from asyncgrad.tasks.loader import Loader, LoadOptions, Source
+from asyncgrad.tasks.task import Task
+from asyncgrad.tasks.threads import in_thread
 from asyncgrad.tensor import Tensor
 
 GPU_SIZES = (1, 4, 32)  # Images in a step. Each size has kernels that suit it.

@@ -7,7 +7,8 @@ from asyncgrad.checkpoint.sentence import SentenceSettings
 from asyncgrad.ir.dtypes import Array
 from asyncgrad.tasks.batcher import Batcher
 from asyncgrad.tasks.encoding import Pair, TextJob, TextOptions, Tokens, as_list, choose_prompt
-from asyncgrad.tasks.task import Loader, LoadOptions, Source, Task
+from asyncgrad.tasks.loader import Loader, LoadOptions, Source
+from asyncgrad.tasks.task import Task
 from asyncgrad.tasks.text_classifier import classifier_job
 from asyncgrad.tasks.tokenizer import check_text
 

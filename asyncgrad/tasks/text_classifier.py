@@ -10,7 +10,9 @@ from asyncgrad.nn import Module
 from asyncgrad.tasks.batcher import Batcher
 from asyncgrad.tasks.encoding import Pair, TextJob, TextOptions, Tokens, activated, as_list
 from asyncgrad.tasks.labels import Label, Labels, check_top_k
-from asyncgrad.tasks.task import Loader, LoadOptions, Source, Task, in_thread
+from asyncgrad.tasks.loader import Loader, LoadOptions, Source
+from asyncgrad.tasks.task import Task
+from asyncgrad.tasks.threads import in_thread
 
 Input: TypeAlias = str | Mapping[str, str]
 

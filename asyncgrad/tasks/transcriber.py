@@ -10,10 +10,13 @@ import numpy as np
 
 from asyncgrad.checkpoint.speech import SpeechSettings
 from asyncgrad.errors import InputError
+from asyncgrad.ir.dtypes import Array
 from asyncgrad.tasks.audio import HOP, RATE, AudioLike, LogMel
+from asyncgrad.tasks.loader import Loader, LoadOptions, Source
 from asyncgrad.tasks.speech.scheduler import Scheduler
 from asyncgrad.tasks.speech.steps import Steps
-from asyncgrad.tasks.task import Loader, LoadOptions, Source, Task, in_thread
+from asyncgrad.tasks.task import Task, overloaded
+from asyncgrad.tasks.threads import in_thread
 from asyncgrad.tasks.tokenizer import Tokenizer
 
 FRAMES_IN_A_TICK = 2  # Timestamps count the encoder's positions.
@@ -48,6 +51,7 @@ class Transcriber(Task):
         super().__init__(loader, Scheduler(loader.device, steps, settings))
         self._settings, self._log_mel, self._tokenizer = settings, log_mel, tokenizer
         self.languages = tuple(sorted(settings.languages)) or ("en",)
+        self._calls: set[threading.Event] = set()  # Each is set once its call has ended.
 
     @classmethod
     async def load(cls, source: Source, **options: Unpack[LoadOptions]) -> Self:
@@ -80,10 +84,17 @@ class Transcriber(Task):
         With timestamps=False, audio of up to 30 seconds is decoded as one untimed segment.
         """
         prompt, cancelled = self._settings.prompt(language, task, timestamps), threading.Event()
+        if len(self._calls) >= self._engine.max_waiting:  # Before its spectrogram takes any memory.
+            raise overloaded(self._engine.max_waiting)
+        self._calls.add(cancelled)
         try:
             mel, length = await in_thread(partial(self._log_mel, audio, cancelled, sample_rate))
+            return await self._decode(mel, length, prompt, timestamps)
         finally:
+            self._calls.remove(cancelled)
             cancelled.set()
+
+    async def _decode(self, mel: Array, length: int, prompt: list[int], timestamps: bool) -> Transcript:
         frames = self._log_mel.frames
         if len(mel) > frames and not timestamps:
             raise InputError(

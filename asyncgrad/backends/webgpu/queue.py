@@ -13,7 +13,7 @@ import wgpu
 from asyncgrad.backends.webgpu import native
 from asyncgrad.errors import AsyncgradError, DeviceLostError
 from asyncgrad.runtime.buffer import Buffer
-from asyncgrad.runtime.compiler import ignore_outcome
+from asyncgrad.runtime.worker import ignore_outcome
 
 T = TypeVar("T")
 

@@ -20,7 +20,8 @@ from asyncgrad.runtime.buffer import STAGING, Buffer
 from asyncgrad.tasks.decoding.pages import PagePool, pages_for
 from asyncgrad.tasks.decoding.sequence import Sequence
 from asyncgrad.tasks.decoding.step import HISTORY, MAX_SEQUENCES, Feed, Step
-from asyncgrad.tasks.task import MAX_WAITING, Loader, closed, overloaded, own_copy
+from asyncgrad.tasks.loader import Loader
+from asyncgrad.tasks.task import MAX_WAITING, closed, overloaded, own_copy
 from asyncgrad.tensor import Tensor
 
 GPU_SIZES = (1, 8, 64, 512, 2048)  # Tokens in a step. Each size has kernels that suit it.

@@ -7,10 +7,9 @@ from functools import partial
 from asyncgrad.checkpoint.speech import DETECTED, SpeechSettings
 from asyncgrad.device import Device
 from asyncgrad.ir.dtypes import Array
-from asyncgrad.runtime.compiler import ignore_outcome
-from asyncgrad.runtime.worker import Reply
+from asyncgrad.runtime.worker import Reply, ignore_outcome
 from asyncgrad.tasks.speech.steps import Feed, Steps
-from asyncgrad.tasks.task import closed, overloaded, own_copy
+from asyncgrad.tasks.task import closed, own_copy
 
 MAX_WAITING = 1024  # Each window holds its call's spectrogram, which is a megabyte or more.
 GPU_AHEAD = 3  # Steps in flight, so that the GPU never waits for a token to be read.
@@ -57,8 +56,6 @@ class Scheduler:
     def _add(self, window: Window) -> None:
         if self._steps is None:
             window.reply.fail(closed())
-        elif len(self._waiting) >= self.max_waiting:
-            window.reply.fail(overloaded(self.max_waiting))
         else:
             self._waiting.append(window)
             self._task = self._task or asyncio.create_task(self._work(self._steps))

@@ -21,7 +21,7 @@ from asyncgrad.ir.dtypes import BOOL, F32, I32, U32, Array, DType
 from asyncgrad.ir.node import Node, Variable
 from asyncgrad.nn import Module
 from asyncgrad.runtime.backend import Backend
-from asyncgrad.tasks.task import Loader
+from asyncgrad.tasks.loader import Loader
 from asyncgrad.tensor import Tensor
 
 GPU_SLOTS, OTHER_SLOTS = 8, 4  # Windows that share a step.
