@@ -76,12 +76,8 @@ class Generator(Task):
 
     async def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Completion:
         """Continue a text or a list of token ids, or answer a list of chat messages."""
-        async with Stream(
-            self.device.worker,
-            self._engine,
-            partial(self._sequence, _snapshot(prompt), options),
-            keeps_pieces=False,
-        ) as stream:
+        build = partial(self._sequence, _snapshot(prompt), options)
+        async with Stream(self.device.worker, self._engine, build, keeps_pieces=False) as stream:
             async for _ in stream:
                 pass
         return stream.result
