@@ -23,6 +23,7 @@ from asyncgrad.errors import (
 )
 from asyncgrad.nn import Module
 from asyncgrad.nn.precision import check_dtype
+from asyncgrad.runtime.collector import collector_paused
 from asyncgrad.runtime.worker import Inbox
 from asyncgrad.tasks.progress import ProgressBars
 from asyncgrad.tasks.threads import in_thread
@@ -135,14 +136,15 @@ class Loader:
             captures[size] = await record(size)
             self.report("compile", len(captures), len(sizes))
 
-        if allocator.limit is None:
+        async def side_by_side() -> None:
             tasks = [asyncio.create_task(one(size)) for size in sizes]
             try:
                 await asyncio.gather(*tasks)
             finally:
                 while tasks:  # A failed task holds this frame, through its traceback.
                     tasks.pop().cancel()
-        else:
+
+        async def while_they_fit() -> None:
             each = 0.0
             for size in sizes:
                 before = allocator.room_now()
@@ -155,6 +157,9 @@ class Loader:
                         break
                     each = (before - allocator.room_now()) / size
             self.report("compile", len(sizes), len(sizes))
+
+        with collector_paused():
+            await (while_they_fit() if allocator.limit else side_by_side())
         return dict(sorted(captures.items()))
 
 
