@@ -260,7 +260,8 @@ def test_download_prints_the_folder_and_loads_no_backend():
     done = run("download", "embed", "--json", env={"PYTHONPROFILEIMPORTTIME": "1"})
     found = json.loads(done.stdout)
     assert found["model"] == MINILM and Path(found["path"], "model.safetensors").is_file()
-    assert "asyncgrad.errors" in done.stderr and "wgpu" not in done.stderr and "backends" not in done.stderr
+    assert "asyncgrad.errors" in done.stderr
+    assert "wgpu" not in done.stderr and "asyncgrad.backends" not in done.stderr
 
 
 def test_help_imports_nothing_slow():
