@@ -62,8 +62,9 @@ class ChatTemplate:
             )
         text = self._render(self._hide_messages(messages))
         check(self._reveal(text), "the conversation")
-        text = self._control_pattern.sub(lambda match: self._encoder.aliases[match[0]], text)
-        return self._encoder.encode(self._reveal(text))
+        encoder = self._encoder  # Read once: threads may each build one, and each has its own aliases.
+        text = self._control_pattern.sub(lambda match: encoder.aliases[match[0]], text)
+        return encoder.encode(self._reveal(text))
 
     def _is_markup(self, token: str) -> bool:
         """Whether an added token structures a chat though it is not marked special, as <think> does."""
