@@ -8,7 +8,7 @@ import pytest
 from conftest import open_device
 from safetensors.numpy import save_file
 
-from asyncgrad import CheckpointError, Tensor, jit, load_safetensors
+from asyncgrad import CheckpointError, InputTypeError, Tensor, jit, load_safetensors
 from asyncgrad.checkpoint import weights
 
 
@@ -65,6 +65,12 @@ async def test_a_truncated_file_is_named(saved, kept):
     path = saved({"a": np.ones(100)})
     path.write_bytes(path.read_bytes()[:kept])
     with pytest.raises(CheckpointError, match=r"model\.safetensors.*again"):
+        await load_safetensors(path, device="cpu")
+
+
+@pytest.mark.parametrize("path", [None, 3, b"the bytes of a file"])
+async def test_what_is_not_a_path_is_refused(path):
+    with pytest.raises(InputTypeError, match=f"safetensors file.*{type(path).__name__}"):
         await load_safetensors(path, device="cpu")
 
 

@@ -17,7 +17,7 @@ from asyncgrad.checkpoint.config import Config
 from asyncgrad.checkpoint.source import Checkpoint, weight_files
 from asyncgrad.device import Device, DeviceLike
 from asyncgrad.engine.realize import CHUNK, realize, upload
-from asyncgrad.errors import CheckpointError, InputError, UnsupportedError
+from asyncgrad.errors import CheckpointError, InputError, InputTypeError, UnsupportedError
 from asyncgrad.ir import ops, views
 from asyncgrad.ir.dtypes import BF16, FLOATS, U8, Array, DType, as_dtype, narrow
 from asyncgrad.ir.node import Node, Op, Shape
@@ -115,6 +115,8 @@ def _equal(first: Stored, second: Stored) -> bool:
 
 async def load_safetensors(path: str | os.PathLike[str], *, device: DeviceLike = "auto") -> dict[str, Tensor]:
     """The tensors of a file, or of a folder with model.safetensors or its index, on a device."""
+    if not isinstance(path, str | os.PathLike):
+        raise InputTypeError(f"path must name a safetensors file or its folder, not be {type(path).__name__}")
     target = Device.get(device)
 
     async def load(backend: Backend) -> dict[str, Tensor]:
