@@ -1,0 +1,50 @@
+"""Whole models on the software adapter, with the plans, batch sizes and look-ahead that a GPU gets."""
+
+import asyncio
+
+import numpy as np
+import pytest
+
+from asyncgrad import Embedder, Generator
+from asyncgrad.backends.webgpu.wgsl import choose
+from asyncgrad.backends.webgpu.wgsl.tiles import Tile
+from tests.conftest import open_device
+from tests.references.stored import reference
+from tests.text import CUT, DECODERS, ENCODERS, tiny
+
+
+@pytest.fixture(params=["discrete", "integrated", "split depth"])
+async def gpu(request, monkeypatch):
+    """Tiny models are too shallow to choose a split depth, so the last case asks for it wherever it fits."""
+    ranked, split = choose.plans, []
+
+    def plans(kernel, target):
+        every = ranked(kernel, target)
+        split.extend(found := [plan for plan in every if isinstance(plan, Tile) and plan.parts > 1])
+        return found or every
+
+    if request.param == "split depth":
+        monkeypatch.setattr(choose, "plans", plans)
+    integrated = request.param == "integrated"
+    async with await open_device("restricted" if integrated else "webgpu") as device:
+        compiler, device.backend.is_gpu = device.backend.compiler, True
+        compiler.target = compiler.target._replace(kind="IntegratedGPU" if integrated else "DiscreteGPU")
+        yield device
+    assert split or request.param != "split depth"
+
+
+async def test_an_encoder_embeds_as_sentence_transformers_does(gpu, tmp_path):
+    texts, expected = reference("tiny_encoders")["texts"], ENCODERS["bert"]["vectors"]
+    async with await Embedder.load(tiny("bert", tmp_path), device=gpu) as embedder:
+        with pytest.warns(match=CUT):
+            np.testing.assert_allclose(await embedder.embed(texts), expected, rtol=0, atol=1e-4)
+        np.testing.assert_allclose(await embedder.embed(texts[0]), expected[0], rtol=0, atol=1e-4)
+
+
+async def test_a_decoder_gives_the_greedy_tokens_of_transformers(gpu, tmp_path):
+    cases = DECODERS["llama"]["cases"]
+    async with await Generator.load(tiny("llama", tmp_path), device=gpu) as llm:
+        alone = await llm.generate(cases[1]["prompt"], max_tokens=16)
+        together = await asyncio.gather(*[llm.generate(case["prompt"], max_tokens=16) for case in cases])
+    assert alone.token_ids == cases[1]["token_ids"]
+    assert [done.token_ids for done in together] == [case["token_ids"] for case in cases]
