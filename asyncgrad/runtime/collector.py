@@ -12,7 +12,7 @@ _pauses: set[object] = set()
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """For a second or so. Those objects would set off a full collection, which holds the GIL for 20 to 60 ms.
+    """For short spells. Those objects would set off a full collection, which holds the GIL for 20 to 60 ms.
 
     Pauses may overlap, on any thread. If the app has turned the collector off, it stays off.
     """
