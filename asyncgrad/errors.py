@@ -59,3 +59,8 @@ class CompileError(DeviceError):
 
 class OutOfMemoryError(AsyncgradError, MemoryError):
     """The device has no room, even with every idle buffer evicted. It stays usable."""
+
+
+def own_copy(error: Exception) -> Exception:
+    """Each caller adds its own frames to what it raises, and ours would keep device memory alive."""
+    return type(error)(*error.args) if isinstance(error, AsyncgradError) else error

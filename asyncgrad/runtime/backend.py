@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
-from asyncgrad.errors import AsyncgradError, ClosedError
+from asyncgrad.errors import AsyncgradError, ClosedError, own_copy
 from asyncgrad.ir.dtypes import DType
 from asyncgrad.ir.node import Node
 from asyncgrad.runtime.allocator import LRUAllocator
@@ -65,7 +65,7 @@ class Backend(ABC):
 
     def check(self) -> None:
         if self.error:
-            raise type(self.error)(*self.error.args)
+            raise own_copy(self.error)
 
     def itemsize(self, dtype: DType) -> int:
         return dtype.itemsize

@@ -9,10 +9,10 @@ from typing import Any, Generic, Protocol, TypeVar
 import numpy as np
 
 from asyncgrad.device import Device
-from asyncgrad.errors import InputError, OutOfMemoryError
+from asyncgrad.errors import InputError, OutOfMemoryError, own_copy
 from asyncgrad.ir.dtypes import F32, Array
 from asyncgrad.runtime.worker import Reply
-from asyncgrad.tasks.task import MAX_WAITING, closed, overloaded, own_copy
+from asyncgrad.tasks.task import MAX_WAITING, closed, overloaded
 
 Prepared = TypeVar("Prepared")
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from asyncgrad.convolution import channels_first
 from asyncgrad.engine.jit import Capture, placeholder
-from asyncgrad.errors import InputError
+from asyncgrad.errors import InputError, own_copy
 from asyncgrad.ir.dtypes import F32, U8, Array
 from asyncgrad.ir.node import MAX_ELEMENTS, Op, Variable, toposort
 from asyncgrad.runtime.backend import Backend
@@ -141,7 +141,7 @@ class ImageJob:
         try:
             return item if isinstance(item, Pixels) else Pixels(self.preprocessor(item)[None], 0)
         except InputError as error:
-            return type(error)(*error.args)  # Its traceback would keep the decoded image alive.
+            return own_copy(error)  # Its traceback would keep the decoded image alive.
 
     async def run(self, prepared: Sequence[Pixels]) -> Array:
         (whole, first), count = prepared[0], len(prepared)

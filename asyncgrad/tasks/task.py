@@ -37,11 +37,6 @@ def overloaded(limit: int) -> OverloadedError:
     )
 
 
-def own_copy(error: Exception) -> Exception:
-    """Each caller adds its own frames to what it raises, and ours would keep device memory alive."""
-    return type(error)(*error.args) if isinstance(error, AsyncgradError) else error
-
-
 def _keeping_nothing(load: Callable[..., Awaitable[T]]) -> Callable[..., Awaitable[T]]:
     """The traceback of a failed load would hold its weights, just when the caller tries a smaller model."""
 

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import wgpu
 
 from asyncgrad.backends.webgpu import native
-from asyncgrad.errors import AsyncgradError, DeviceLostError
+from asyncgrad.errors import AsyncgradError, DeviceLostError, own_copy
 from asyncgrad.runtime.buffer import Buffer
 from asyncgrad.runtime.worker import ignore_outcome
 
@@ -89,7 +89,7 @@ class Queue:
         self._encoder, self._commands = None, []
         for future in self._waiting:
             if not future.done():
-                future.set_exception(type(error)(*error.args))
+                future.set_exception(own_copy(error))
 
     async def drain(self) -> None:
         """Wait for every callback that is due, since wgpu keeps the device alive until then."""

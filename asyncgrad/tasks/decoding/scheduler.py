@@ -11,7 +11,7 @@ from typing import Self
 import numpy as np
 
 from asyncgrad.engine.realize import realize
-from asyncgrad.errors import AsyncgradError, OutOfMemoryError
+from asyncgrad.errors import AsyncgradError, OutOfMemoryError, own_copy
 from asyncgrad.ir.dtypes import I32, Array
 from asyncgrad.nn import Module
 from asyncgrad.nn.paged import PAGE
@@ -21,7 +21,7 @@ from asyncgrad.tasks.decoding.pages import PagePool, pages_for
 from asyncgrad.tasks.decoding.sequence import Sequence
 from asyncgrad.tasks.decoding.step import HISTORY, MAX_SEQUENCES, Feed, Step
 from asyncgrad.tasks.loader import Loader
-from asyncgrad.tasks.task import MAX_WAITING, closed, overloaded, own_copy
+from asyncgrad.tasks.task import MAX_WAITING, closed, overloaded
 from asyncgrad.tensor import Tensor
 
 GPU_SIZES = (1, 8, 64, 512, 2048)  # Tokens in a step. Each size has kernels that suit it.

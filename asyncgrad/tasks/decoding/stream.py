@@ -7,12 +7,11 @@ from typing import Self
 
 import anyio.lowlevel
 
-from asyncgrad.errors import ClosedError, UsageError
+from asyncgrad.errors import ClosedError, UsageError, own_copy
 from asyncgrad.runtime.worker import Reply, Worker
 from asyncgrad.tasks.decoding import sequence as decoding
 from asyncgrad.tasks.decoding.scheduler import Scheduler
 from asyncgrad.tasks.decoding.sequence import RESUME_AT, Completion
-from asyncgrad.tasks.task import own_copy
 from asyncgrad.tasks.threads import in_thread
 
 

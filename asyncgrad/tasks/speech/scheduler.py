@@ -6,10 +6,11 @@ from functools import partial
 
 from asyncgrad.checkpoint.speech import DETECTED, SpeechSettings
 from asyncgrad.device import Device
+from asyncgrad.errors import own_copy
 from asyncgrad.ir.dtypes import Array
 from asyncgrad.runtime.worker import Reply, ignore_outcome
 from asyncgrad.tasks.speech.steps import Feed, Steps
-from asyncgrad.tasks.task import closed, own_copy
+from asyncgrad.tasks.task import closed
 
 MAX_WAITING = 1024  # Each window holds its call's spectrogram, which is a megabyte or more.
 GPU_AHEAD = 3  # Steps in flight, so that the GPU never waits for a token to be read.
