@@ -139,7 +139,7 @@ async def to_wgpu(tensor: Tensor, out: Any = None, *, offset: int = 0) -> Any:
                 f"WebGPU copies whole 4-byte words, but this tensor has {rows.nbytes} bytes; pad it"
             )
     device = tensor.device
-    node = ops.placed(views.pad(rows, [(0, 0), (0, padding)], ops.const(0, rows.dtype)), device)
+    node = ops.placed(views.pad_last(rows, padding, ops.const(0, rows.dtype)), device)
 
     async def compute(backend: Backend) -> Buffer:
         await realize([node], backend)

@@ -191,7 +191,7 @@ def reduce(name: str, x: Node) -> Node:
 def _staged(x: Node, fill: float) -> Node:
     """Splits the last axis into rows of STAGE."""
     *outer, length = x.shape
-    padded = views.pad(x, [(0, 0)] * len(outer) + [(0, -length % STAGE)], const(fill, x.dtype))
+    padded = views.pad_last(x, -length % STAGE, const(fill, x.dtype))
     return views.reshape(padded, (*outer, padded.shape[-1] // STAGE, STAGE))
 
 
@@ -269,10 +269,7 @@ def attention(q: Node, k: Node, v: Node, ranges: Node, bias: Node | None, scale:
     if not k.size:
         return Node(Op.CONST, (), bytes(dtype.itemsize), (queries, heads, size), dtype, q.rows, q.device)
     # Kernels read four values at a time.
-    srcs = [
-        views.pad(_operand(x, dtype), [(0, 0), (0, 0), (0, -x.shape[2] % 4)], const(0, dtype))
-        for x in (q, k, v)
-    ]
+    srcs = [views.pad_last(_operand(x, dtype), -x.shape[2] % 4, const(0, dtype)) for x in (q, k, v)]
     srcs.append(cast(ranges, I32))
     if bias is not None:
         srcs.append(views.expand(_operand(bias, F32), (queries, heads, bias.shape[-1])))

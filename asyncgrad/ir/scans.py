@@ -57,7 +57,7 @@ def _best(keys: Node, count: int) -> Node:
 
 def _extended(x: Node, length: int, lowest: bool = True) -> Node:
     fill = ops.const(ops.identity("maximum" if lowest else "minimum", x.dtype), x.dtype)
-    return views.pad(x, [(0, 0)] * (len(x.shape) - 1) + [(0, length - x.shape[-1])], fill)
+    return views.pad_last(x, length - x.shape[-1], fill)
 
 
 def _precedes(key: Node, label: Node, other_key: Node, other_label: Node) -> Node:

@@ -154,6 +154,11 @@ def pad(x: Node, widths: Sequence[tuple[int, int]], fill: Node) -> Node:
     return Node(Op.PAD, (x, fill), tuple([before for before, _ in widths]), shape, x.dtype, x.rows)
 
 
+def pad_last(x: Node, count: int, fill: Node) -> Node:
+    """With `count` more elements at the end of each row."""
+    return pad(x, [(0, 0)] * (len(x.shape) - 1) + [(0, count)], fill)
+
+
 def concat(parts: Sequence[Node], axis: int) -> Node:
     """Joins nodes of one dtype."""
     first = parts[0]

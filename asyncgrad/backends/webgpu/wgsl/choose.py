@@ -90,7 +90,7 @@ def _sample(shader: KernelShader, target: Target) -> None:
     count, vocabulary = logits.shape
     chunks = ceil_div(vocabulary, 4)
     threads = 1024 if target.threads >= 1024 and target.shared > 16384 and target.kind != "CPU" else 256
-    padded = views.pad(logits, [(0, 0), (0, -vocabulary % 4)], ops.const(-3e38, logits.dtype))
+    padded = views.pad_last(logits, -vocabulary % 4, ops.const(-3e38, logits.dtype))
     shader.line(f"const THREADS = {threads}u;", f"const CHUNKS = {chunks}u;")
     with shader.block("fn hash(word: u32) -> u32"):
         steps = [f"x = (x ^ (x >> {shift}u)) * {factor:#x}u;" for shift, factor in HASH_STEPS]

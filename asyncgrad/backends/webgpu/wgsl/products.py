@@ -143,8 +143,7 @@ class Block:
 
 def padded(operand: Node, step: int) -> Node:
     """With zeros after each row up to a multiple of `step`, so that no skeleton has a last, partial step."""
-    widths = [(0, 0)] * (len(operand.shape) - 1) + [(0, -operand.shape[-1] % step)]
-    return views.pad(operand, widths, ops.const(0, operand.dtype))
+    return views.pad_last(operand, -operand.shape[-1] % step, ops.const(0, operand.dtype))
 
 
 def add_dot(first: str, second: str, total: str) -> str:
