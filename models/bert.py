@@ -25,10 +25,10 @@ class Embeddings(nn.Module):
 
 
 class SelfAttention(nn.Module):
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, bias: bool = True) -> None:
         width = config.size("hidden_size")
         self.head_size = head_size(config, width, config.size("num_attention_heads"))
-        self.query, self.key, self.value = (nn.Linear(width, width) for _ in range(3))
+        self.query, self.key, self.value = (nn.Linear(width, width, bias) for _ in range(3))
 
     def forward(self, x: Tensor, ranges: Tensor) -> Tensor:
         return attend(self.query(x), self.key(x), self.value(x), self.head_size, ranges)

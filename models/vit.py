@@ -10,8 +10,8 @@ from asyncgrad.functional import concatenate
 from asyncgrad.ir.dtypes import F32
 from asyncgrad.tensor import Tensor
 
-from ._blocks import activation, attend, head_size
-from .bert import norm
+from ._blocks import activation
+from .bert import SelfAttention, norm
 
 
 class Embeddings(nn.Module):
@@ -36,23 +36,13 @@ class Embeddings(nn.Module):
         return concatenate([first, patches], 1) + self.position_embeddings  # (images, tokens, width)
 
 
-class SelfAttention(nn.Module):
-    def __init__(self, config: Config) -> None:
-        width, bias = config.size("hidden_size"), config.choice("qkv_bias", True, False)
-        self.head_size = head_size(config, width, config.size("num_attention_heads"))
-        config.choice("head_dim", self.head_size)
-        self.query, self.key, self.value = (nn.Linear(width, width, bias) for _ in range(3))
-
-    def forward(self, x: Tensor, ranges: Tensor) -> Tensor:
-        return attend(self.query(x), self.key(x), self.value(x), self.head_size, ranges)
-
-
 class Layer(nn.Module):
     def __init__(self, config: Config) -> None:
         width, inner = config.size("hidden_size"), config.size("intermediate_size")
         self.layernorm_before, self.layernorm_after = norm(config), norm(config)
-        output = nn.Module(dense=nn.Linear(width, width))
-        self.attention = nn.Module(attention=SelfAttention(config), output=output)
+        attention = SelfAttention(config, bias=config.choice("qkv_bias", True, False))
+        config.choice("head_dim", attention.head_size)
+        self.attention = nn.Module(attention=attention, output=nn.Module(dense=nn.Linear(width, width)))
         self.intermediate = nn.Module(dense=nn.Linear(width, inner))
         self.output = nn.Module(dense=nn.Linear(inner, width))
         self.activation = activation(config, "hidden_act", "gelu")

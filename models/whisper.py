@@ -11,7 +11,7 @@ from asyncgrad.checkpoint.config import Config
 from asyncgrad.functional import packed_attention
 from asyncgrad.tensor import Tensor
 
-from ._blocks import Table, activation, head_size, split_heads
+from ._blocks import Table, activation, head_size, output_layer, split_heads
 
 
 class Cache(Protocol):
@@ -93,7 +93,7 @@ class SpeechToText(nn.Module):
             layer_norm=nn.LayerNorm(width),
         )
         tied = config.choice("tie_word_embeddings", True, False)
-        self.proj_out = None if tied else nn.Linear(width, self.vocab_size, bias=False)
+        self.proj_out = output_layer(self.decoder.embed_tokens, tied)
 
     def encode(self, mel: Tensor) -> list[Tensor]:
         """From (1, bands, frames), the keys and then the values that each decoder layer listens to."""
@@ -106,5 +106,4 @@ class SpeechToText(nn.Module):
         x = self.decoder.embed_tokens(ids) + self.decoder.embed_positions(positions)
         for number, layer in enumerate(self.decoder.layers):
             x = layer(x, partial(cache.attend, number), partial(cache.listen, number))
-        logits: Tensor = (self.proj_out or self.decoder.embed_tokens.as_linear)(self.decoder.layer_norm(x))
-        return logits
+        return self.proj_out(self.decoder.layer_norm(x))
