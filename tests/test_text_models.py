@@ -18,7 +18,7 @@ from asyncgrad import (
     nn,
 )
 from asyncgrad.checkpoint.source import find_checkpoint
-from asyncgrad.checkpoint.weights import untied
+from asyncgrad.checkpoint.weights import read_headers, untied
 from asyncgrad.models import distilbert, llama
 from tests.references.stored import reference
 from tests.references.tiny_text import long_prompt, weights_of, write_checkpoint, write_files
@@ -159,7 +159,7 @@ def test_an_output_layer_stays_tied_only_while_it_is_an_exact_copy(tmp_path, mon
     weights["lm_head.weight"] = weights["model.embed_tokens.weight"].copy()
     for tied in (True, False):
         folder = write_checkpoint(tmp_path, DECODERS["llama"]["config"], weights)
-        assert untied(find_checkpoint(folder))["tie_word_embeddings"] is tied
+        assert untied(find_checkpoint(folder).config, read_headers(folder))["tie_word_embeddings"] is tied
         weights["lm_head.weight"][-1, -1] += 1
 
 

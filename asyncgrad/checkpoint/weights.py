@@ -14,7 +14,7 @@ import numpy as np
 import safetensors
 
 from asyncgrad.checkpoint.config import Config
-from asyncgrad.checkpoint.source import Checkpoint, weight_files
+from asyncgrad.checkpoint.source import weight_files
 from asyncgrad.device import Device, DeviceLike
 from asyncgrad.engine.realize import CHUNK, realize, upload
 from asyncgrad.errors import CheckpointError, InputError, InputTypeError, UnsupportedError
@@ -91,9 +91,8 @@ def read_headers(path: Path) -> dict[str, Stored]:
     return tensors
 
 
-def untied(checkpoint: Checkpoint) -> Config:
+def untied(config: Config, found: Mapping[str, Stored]) -> Config:
     """config.json, less a tie that the weights contradict: transformers then trusts them. This blocks."""
-    config, found = checkpoint.config, read_headers(checkpoint.folder)
     head = found.get("lm_head.weight") or found.get("proj_out.weight")
     table = next(
         (found[name] for name in found if name.endswith(("embed_tokens.weight", "wte.weight"))), None

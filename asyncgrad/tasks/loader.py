@@ -6,7 +6,7 @@ import logging
 import os
 import threading
 from collections.abc import Awaitable, Callable, Sequence
-from functools import partial
+from functools import cached_property, partial
 from importlib import import_module
 from pathlib import Path
 from pkgutil import iter_modules
@@ -14,7 +14,7 @@ from typing import Self, TypeAlias, TypedDict, TypeVar
 
 from asyncgrad.checkpoint.config import Config
 from asyncgrad.checkpoint.source import Checkpoint, Progress, find_checkpoint
-from asyncgrad.checkpoint.weights import load_module, read_headers, untied
+from asyncgrad.checkpoint.weights import Stored, load_module, read_headers, untied
 from asyncgrad.device import Device, DeviceLike, check_positive
 from asyncgrad.errors import (
     InputTypeError,
@@ -107,9 +107,14 @@ class Loader:
     async def read(self, reader: Callable[[Checkpoint], T]) -> T:
         return await in_thread(partial(reader, self.checkpoint))
 
+    @cached_property
+    def _stored(self) -> dict[str, Stored]:
+        """The checkpoint's own tensors. This blocks."""
+        return read_headers(self.checkpoint.folder)
+
     async def model(self) -> Module:
         """The architecture, built from config.json, with no weights yet."""
-        return await in_thread(lambda: self._build(untied(self.checkpoint)))
+        return await in_thread(lambda: self._build(untied(self.checkpoint.config, self._stored)))
 
     async def tokenizer(self, lowercase: bool = False) -> Tokenizer:
         self._tell("tokenizer", 0, 1)
@@ -118,7 +123,7 @@ class Loader:
         return tokenizer
 
     async def weights(self, module: Module, folder: Path | None = None) -> None:
-        found = await in_thread(partial(read_headers, folder or self.checkpoint.folder))
+        found = await in_thread(lambda: read_headers(folder) if folder else self._stored)
         report = partial(self.report, "weights")
         await self.device.run(lambda _: load_module(module, found, self.device, self.dtype, report))
 
@@ -175,18 +180,15 @@ def _architecture(source: Source, role: str, config: Config) -> Architecture:
             f"{source} is in timm's format, which is not read; use a checkpoint in transformers' format, "
             "such as microsoft/resnet-50 or google/vit-base-patch16-224"
         )
-    kind = str(config["model_type"])
-    known = []
-    names = [
-        found.name
-        for found in iter_modules(import_module("asyncgrad.models").__path__)
-        if found.name[0] != "_"
-    ]
-    for name in sorted(names, key=lambda name: name != kind.replace("-", "_")):
-        if found := getattr(import_module(f"asyncgrad.models.{name}"), role, None):
-            if name == kind.replace("-", "_"):
-                return found  # type: ignore[no-any-return]
-            known.append(name.replace("_", "-"))
+    kind, files = str(config["model_type"]), iter_modules(import_module("asyncgrad.models").__path__)
+    names = [file.name for file in files if file.name[0] != "_"]
+
+    def class_in(name: str) -> Architecture | None:
+        return getattr(import_module(f"asyncgrad.models.{name}"), role, None)
+
+    if (wanted := kind.replace("-", "_")) in names and (found := class_in(wanted)):
+        return found
+    known = [name.replace("_", "-") for name in names if class_in(name)]
     raise UnsupportedError(
         f"{source} is a {kind!r} model, which this task cannot run; "
         f"use one of type {', '.join(known)}, or pass your own class as architecture="
