@@ -155,7 +155,7 @@ class TextJob:
             count = len(item.ids) if isinstance(item.ids, list | tuple) else getattr(item.ids, "size", 1)
             return max(min(count, self.max_length), 1)
         count = _characters(item) // CHARACTERS_IN_A_TOKEN + 2
-        # All of a text is tokenised before it is cut, so a huge one must weigh more than its kept part.
+        # A text may be tokenised whole before it is cut, so a huge one must weigh more than its kept part.
         return min(count, self.max_length + count // 64)
 
     def is_quick(self, items: Sequence[object]) -> bool:

@@ -27,10 +27,8 @@ def cost(plan: Plan, products: Products, target: Target) -> float:
 def _tiled(tile: Tile, products: Products, rows: int, cores: int) -> float:
     groups = products.count(rows, tile.rows, tile.columns) * tile.parts
     steps, results = ceil_div(products.depth, tile.depth) / tile.parts, tile.thread_rows * tile.thread_columns
-    reads, staged = (
-        tile.thread_rows + tile.thread_columns,
-        (tile.rows + tile.columns) * tile.depth / tile.threads,
-    )
+    reads = tile.thread_rows + tile.thread_columns
+    staged = (tile.rows + tile.columns) * tile.depth / tile.threads
     warps, waves = _crowding(groups / cores, tile.threads, results + staged + 2 * reads)
     issuing = steps * (tile.depth * (0.54 * results + 0.057 * reads) + 9.9 * staged) + 28 * results
     waiting = steps * (0.78 * tile.depth * results + 230) + 3.5 * results
@@ -46,7 +44,7 @@ def _direct(split: Split, products: Products, rows: int, cores: int) -> float:
     )
     lines = max(8 * products.packing / (split.lanes * split.run), 1)  # A narrow team wastes part of each.
     norm = products.has_norm * ceil_div(products.depth, 4 * split.threads)
-    loads = 1.0 * split.rows * split.run / 4 + 0.85 * words * lines
+    loads = split.rows * split.run / 4 + 0.85 * words * lines
     issuing = each * (0.75 * results + loads) + 11 * results + 28 * norm
     waiting = 680 * steps / batch + 5.7 * each * (split.rows + split.columns)
     weights = products.depth * sum(products.blocks(1)) / products.packing / cores

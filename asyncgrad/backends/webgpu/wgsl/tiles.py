@@ -11,7 +11,7 @@ SKELETON_VERSION = 1  # Raise it when a change to the skeletons outdates what us
 NORM_BYTES = 4096  # Shared memory for the reductions of a folded norm.
 PARTS = (2, 3, 4, 6, 8, 9, 12, 16)
 MAX_SCRATCH = 16 << 20
-LONGEST_STEP = 1536  # Multiplications in a thread's unrolled loop. More overflow the instruction cache.
+LONGEST_STEP = 512  # Multiplications in one turn of `direct`'s loop. More overflow the instruction cache.
 
 
 class Target(NamedTuple):
@@ -45,7 +45,7 @@ class Tile(NamedTuple):
         return (self.pitch(self.rows) + self.pitch(self.columns)) * self.depth
 
     def pitch(self, count: int) -> int:
-        return count + max(128 // self.depth, 4)
+        return count + 128 // self.depth
 
     def blocks(self, products: Products) -> int:
         return products.count(products.rows.size, self.rows, self.columns)
@@ -77,7 +77,7 @@ class Split(NamedTuple):
 
     def batch(self, steps: int) -> int:
         """How many of its steps a thread unrolls, and loads at once."""
-        most = min(16 // self.columns, LONGEST_STEP // 3 // (self.rows * self.columns * self.run))
+        most = min(16 // self.columns, LONGEST_STEP // (self.rows * self.columns * self.run))
         return max(count for count in range(1, max(most, 1) + 1) if not steps % count)
 
 
