@@ -4,10 +4,11 @@ import copy
 
 import numpy as np
 import pytest
+import wgpu
 from conftest import open_device
 from serving import at_rest, prompt, returns_to, text
 
-from asyncgrad import AsyncgradError, Generator, Tensor
+from asyncgrad import AsyncgradError, Embedder, Generator, Tensor
 from asyncgrad.runtime.buffer import LASTING, STAGING, Buffer
 
 KIB, MIB = 1 << 10, 1 << 20
@@ -113,3 +114,19 @@ async def test_calls_of_random_lengths_compile_nothing_and_leave_memory_level(ti
     assert await at_rest(device) == warm.in_use
     assert device.memory().buffers == warm.buffers
     assert device.memory().cached <= warm.cached + 2 * KIB  # Reads that overlap each need staging.
+
+
+async def test_commands_that_were_never_submitted_are_freed(tiny_bert):
+    """Each would keep the model's buffers alive, where the allocator's figures do not show them."""
+
+    def commands():
+        return wgpu.diagnostics.wgpu_native_counts.get_dict()["CommandBuffer"]["count"]
+
+    async with await open_device("webgpu") as device:
+        before = commands()
+        async with await Embedder.load(tiny_bert, device=device) as embedder:
+            for length in [2, 40] * 5:
+                await embedder.embed_tokens([prompt(0, length)])
+            assert commands() <= before + 1  # The next replay's.
+        await at_rest(device)
+        assert commands() <= before

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import wgpu
 from cffi.cparser import Parser
-from wgpu.backends.wgpu_native import _api, ffi, lib, lib_path
+from wgpu.backends.wgpu_native import _api, ffi, lib, lib_path, lib_version_info
 
 from asyncgrad.ir.dtypes import Array, DType
 
@@ -130,7 +130,9 @@ class Encoder:
     def finish(self) -> Any:
         """Validation happens here. It must raise, since submitting an invalid buffer aborts the process."""
         self._end()
-        return ffi.gc(checked.wgpuCommandEncoderFinish(self._encoder, NULL), lib.wgpuCommandBufferRelease)
+        commands = checked.wgpuCommandEncoderFinish(self._encoder, NULL)
+        _free_even_if_unsubmitted(commands)
+        return ffi.gc(commands, lib.wgpuCommandBufferRelease)
 
     def _begin(self, descriptor: Any) -> None:
         started = lib.wgpuCommandEncoderBeginComputePass(self._encoder, descriptor)
@@ -140,6 +142,15 @@ class Encoder:
         if self._pass is not None:
             lib.wgpuComputePassEncoderEnd(self._pass)
             self._pass = None
+
+
+def _free_even_if_unsubmitted(commands: Any) -> None:
+    """wgpu-native frees a released command buffer only if a submit has set a flag in it, so we set that flag.
+
+    Otherwise unused commands live for ever, with every buffer that they name. It follows a pointer and an id.
+    """
+    if lib_version_info[:2] == (29, 0):
+        ffi.cast("bool *", commands)[ffi.sizeof("void *") + 8] = True
 
 
 def submit(device: Any, commands: Sequence[Any]) -> None:
