@@ -15,7 +15,7 @@ from asyncgrad.ir.dtypes import Array
 from asyncgrad.ir.node import Node, Op
 from asyncgrad.runtime.allocator import Memory
 from asyncgrad.runtime.backend import Backend, DeviceInfo
-from asyncgrad.runtime.collector import collector_paused
+from asyncgrad.runtime.gil import sharing_the_gil
 from asyncgrad.runtime.profile import Profile
 from asyncgrad.runtime.worker import Worker, ignore_outcome
 
@@ -258,7 +258,7 @@ async def _open_backend(
 ) -> Backend:
     kind, _, number = name.partition(":")
     if kind != "cpu":
-        with collector_paused():  # Importing wgpu parses its C header.
+        with sharing_the_gil():  # Importing wgpu parses its C header.
             from asyncgrad.backends.webgpu.adapters import describe, find_adapters, request_device
             from asyncgrad.backends.webgpu.backend import WebGPUBackend
 

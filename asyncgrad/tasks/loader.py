@@ -23,7 +23,7 @@ from asyncgrad.errors import (
 )
 from asyncgrad.nn import Module
 from asyncgrad.nn.precision import check_dtype
-from asyncgrad.runtime.collector import collector_paused
+from asyncgrad.runtime.gil import sharing_the_gil
 from asyncgrad.runtime.worker import Inbox
 from asyncgrad.tasks.progress import ProgressBars
 from asyncgrad.tasks.threads import in_thread
@@ -163,7 +163,7 @@ class Loader:
                     each = (before - allocator.room_now()) / size
             self.report("compile", len(sizes), len(sizes))
 
-        with collector_paused():
+        with sharing_the_gil():
             await (while_they_fit() if allocator.limit else side_by_side())
         return dict(sorted(captures.items()))
 

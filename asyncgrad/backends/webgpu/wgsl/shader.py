@@ -1,6 +1,5 @@
 """Write WGSL text: names, scopes, loops and entry points."""
 
-import time
 from collections import ChainMap
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -10,7 +9,6 @@ from asyncgrad.backends.webgpu.wgsl.index import Index
 from asyncgrad.ir.node import MAX_VARIABLES, Variable, live
 
 GRID_WIDTH = 32768  # WebGPU allows 65,535 workgroups along each axis.
-NAMES_IN_A_TURN = 64  # About a millisecond of work.
 
 
 class Launch(NamedTuple):
@@ -60,8 +58,6 @@ class Shader:
 
     def name(self, prefix: str = "v") -> str:
         self._names += 1
-        if not self._names % NAMES_IN_A_TURN:
-            time.sleep(1e-6)  # Frees the GIL, for which the app's loop competes with every compiler thread.
         return f"{prefix}{self._names}"
 
     def let(self, expression: str) -> str:

@@ -1,19 +1,49 @@
 import gc
+import sys
 
 import pytest
 
 from asyncgrad import Embedder, OutOfMemoryError
-from asyncgrad.runtime.collector import collector_paused
+from asyncgrad.runtime.gil import sharing_the_gil
 from tests.conftest import open_device
 
 
 def test_the_collector_resumes_when_the_last_of_overlapping_pauses_ends():
-    first, second = collector_paused(), collector_paused()
+    first, second = sharing_the_gil(), sharing_the_gil()
     first.__enter__()
     with second:
         first.__exit__(None, None, None)
         assert not gc.isenabled()
     assert gc.isenabled()
+
+
+@pytest.mark.parametrize("microseconds", [100, 1001, 5000, 7919])
+def test_the_switch_interval_is_never_raised_and_returns(microseconds):
+    usual = sys.getswitchinterval()
+    sys.setswitchinterval((microseconds + 0.5) / 1e6)
+    try:
+        with sharing_the_gil():
+            assert round(sys.getswitchinterval() * 1e6) == min(microseconds, 500)
+        assert round(sys.getswitchinterval() * 1e6) == microseconds
+    finally:
+        sys.setswitchinterval(usual)
+
+
+def test_what_a_spell_builds_is_old_but_can_be_collected():
+    with sharing_the_gil():
+        built = [[]]
+    assert any(each is built for each in gc.get_objects(generation=2))
+
+
+def test_what_the_app_froze_stays_frozen():
+    kept = [[]]
+    gc.freeze()
+    try:
+        with sharing_the_gil():
+            pass
+        assert not any(each is kept for each in gc.get_objects())
+    finally:
+        gc.unfreeze()
 
 
 async def test_a_load_leaves_the_collector_off_if_the_app_turned_it_off(tiny_bert):
