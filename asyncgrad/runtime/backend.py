@@ -38,6 +38,7 @@ class Backend(ABC):
     max_buffers: int  # For one kernel.
     is_gpu: bool  # False where large steps only add latency.
     widens = False  # Whether every float is stored as f32, and quantised weights are expanded at load.
+    threads = 1  # Of the host, that can share a step's rows.
     profile: Profile | None = None
     error: AsyncgradError | None = None  # Why the device can no longer be used.
 

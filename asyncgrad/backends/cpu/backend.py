@@ -10,6 +10,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from asyncgrad.backends.cpu.blocks import team
 from asyncgrad.backends.cpu.program import CPUProgram, stored_dtype
 from asyncgrad.errors import AsyncgradError, DeviceError, DeviceLostError, OutOfMemoryError
 from asyncgrad.ir.dtypes import U8, Array, DType
@@ -103,6 +104,7 @@ class CPUBackend(Backend):
 
     def __init__(self, memory_limit: int | None) -> None:
         self.allocator, self.compiler = MallocAllocator(self, memory_limit), CPUCompiler("cpu")
+        self.threads = team().size
         self._jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         # An executor's threads would hold up the interpreter's exit until their queue is empty.
         self._thread = Thread(target=_work, args=(self._jobs,), name="asyncgrad numpy", daemon=True)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from asyncgrad.backends.cpu import routines
+from asyncgrad.backends.cpu.blocks import rowwise_tail, team, whole_sources
 from asyncgrad.ir import ops, views
 from asyncgrad.ir.dtypes import F32, FLOATS, I32, Array, DType
 from asyncgrad.ir.kernel import Kernel
@@ -33,34 +34,58 @@ def stored_dtype(dtype: DType) -> DType:
 
 
 class CPUProgram(Program):
+    """A head of steps that run whole, then a tail of steps that can run a block of rows at a time."""
+
     def __init__(self, kernel: Kernel) -> None:
-        self.kernel = kernel
+        self.kernel, self._tail = kernel, dict.fromkeys(sorted(rowwise_tail(kernel)))
+        self._head = [at for at in range(len(kernel.steps)) if at not in self._tail]
         # A step's value is dropped after its last reader, which keeps the working set in the cache.
-        last_reader = {src: place for place, step in enumerate(kernel.steps) for src in step.srcs}
-        self._steps = [
-            (node, step.srcs, [src for src in {*step.srcs} - {*kernel.results} if last_reader[src] == place])
-            for place, (node, step) in enumerate(zip(kernel.nodes, kernel.steps, strict=True))
+        last_reader = {src: at for at in (*self._head, *self._tail) for src in kernel.steps[at].srcs}
+        self._finished = [
+            [src for src in {*step.srcs} - {*kernel.results} if last_reader[src] == at]
+            for at, step in enumerate(kernel.steps)
         ]
 
     def __call__(self, memories: Sequence[Array], values: Sequence[int]) -> None:
-        outputs = len(self.kernel.results)
-        results: list[Any] = []
-        for node, srcs, finished in self._steps:
-            shape = live_shape(node, values)
-            if node.op is Op.PARAM:
-                results.append(_typed(memories[outputs + node.arg], node, shape))
-            elif node.op is Op.SCATTER:
-                results.append([results[src] for src in srcs])
+        nodes, count = self.kernel.nodes, len(self.kernel.results)
+        shapes, results = [live_shape(node, values) for node in nodes], dict[int, Any]()
+        outputs = [_typed(memories[n], nodes[at], shapes[at]) for n, at in enumerate(self.kernel.results)]
+        for at in self._head:
+            if (node := nodes[at]).op is Op.PARAM:
+                results[at] = _typed(memories[count + node.arg], node, shapes[at])
             else:
-                results.append(evaluate(node, shape, [results[src] for src in srcs]))
-            for src in finished:
-                results[src] = None
-        for memory, place, node in zip(memories, self.kernel.results, self.kernel.outputs, strict=False):
-            if node.op is Op.SCATTER:
-                target, (rows, indices) = _typed(memory, node, live_shape(node, values)), results[place]
-                target[indices.clip(-len(target), len(target) - 1)] = rows
+                self._step(at, shapes[at], results)
+        finish = partial(self._finish, shapes, results, outputs)
+        if self._tail and (blocks := team().blocks(self.kernel, outputs[0])):
+            team().share(finish, blocks)
+        else:
+            finish(None)
+
+    def _step(self, at: int, shape: Shape, results: dict[int, Any], rows: slice | None = None) -> None:
+        node, places = self.kernel.nodes[at], self.kernel.steps[at].srcs
+        srcs = [results[src] for src in places]
+        if rows:
+            shape, whole = (rows.stop - rows.start, *shape[1:]), whole_sources(node)
+            for number, src in enumerate(places):
+                if src not in self._tail and number not in whole:
+                    srcs[number] = srcs[number][rows]
+        results[at] = srcs if node.op is Op.SCATTER else evaluate(node, shape, srcs)
+        for src in self._finished[at]:
+            del results[src]
+
+    def _finish(
+        self, shapes: list[Shape], head: dict[int, Any], outputs: list[Array], rows: slice | None
+    ) -> None:
+        """Run the tail and store the outputs, for some rows or for all."""
+        results = head.copy() if rows else head
+        for at in self._tail:
+            self._step(at, shapes[at], results, rows)
+        for output, at in zip(outputs, self.kernel.results, strict=True):
+            if self.kernel.steps[at].op is Op.SCATTER:
+                new, indices = results[at]
+                output[indices.clip(-len(output), len(output) - 1)] = new
             else:
-                _typed(memory, node, results[place].shape)[...] = results[place]
+                output[rows or ...] = results[at]
 
 
 def live_shape(node: Node, values: Sequence[int]) -> Shape:

@@ -8,7 +8,7 @@ from asyncgrad.ir.dtypes import F32, I32, U8, U32, Array, DType
 from asyncgrad.ir.formulas import ERFC, ERFC_SLOPE, HASH_STEPS
 from asyncgrad.ir.ops import SAMPLING
 
-BLOCK = 1 << 15  # Elements whose temporaries all fit in a core's cache.
+BLOCK = 1 << 17  # Elements: few enough for a core's cache, but not for threads to queue for the GIL.
 QUERY_BLOCK = 256  # Keeps attention's memory linear in the length.
 FEW_ROWS = 128
 

@@ -1,0 +1,90 @@
+"""NumPy uses one core for all but matrix products, so threads share a large kernel by blocks of rows."""
+
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
+from functools import cache
+from itertools import pairwise
+from threading import Lock
+
+import numpy as np
+from threadpoolctl import ThreadpoolController
+
+from asyncgrad.ir.dtypes import Array
+from asyncgrad.ir.kernel import Kernel
+from asyncgrad.ir.node import Node, Op
+
+# Threads pass the GIL on at each NumPy call, so the cheaper a kernel's calls, the fewer of them it can use.
+MOST_THREADS = {Op.MATMUL: 16, Op.ATTENTION: 8}
+OTHER_THREADS = 4
+FEWEST_ROWS, ROWS_EACH = 768, 192  # Each thread reads all the weights.
+FEWEST_ELEMENTS = 1 << 18
+
+
+def rowwise_tail(kernel: Kernel) -> set[int]:
+    """The last steps of a kernel, if each of their rows needs only that row of the steps before."""
+    tail, needed_whole, first = set(), set[int](), kernel.outputs[0]
+    for place, node in reversed(list(enumerate(kernel.nodes))):
+        srcs, whole = kernel.steps[place].srcs, whole_sources(node)
+        cut = [node, *[src for number, src in enumerate(node.srcs) if number not in whole]]
+        as_long = all(each.shape[:1] == first.shape[:1] for each in cut)
+        if as_long and place not in needed_whole and _is_rowwise(node):
+            tail.add(place)
+            needed_whole.update([srcs[number] for number in whole])
+        else:
+            needed_whole.update(srcs)
+    alike = all(node.rows == first.rows for node in kernel.outputs)
+    return tail if alike and tail.issuperset([*kernel.results, kernel.nodes.index(kernel.anchor)]) else set()
+
+
+def whole_sources(node: Node) -> tuple[int, ...]:
+    """The places of the sources that every row needs all of."""
+    if node.op is Op.MATMUL and len(node.shape) == 2:
+        return (1,)
+    return (1, 2) if node.op is Op.ATTENTION else ()
+
+
+def _is_rowwise(node: Node) -> bool:
+    if len(node.shape) < 2:
+        return False
+    if node.op is Op.VIEW:
+        (stride, *strides), offset = node.arg
+        last = offset + sum(step * (size - 1) for step, size in zip(strides, node.shape[1:], strict=True))
+        return bool(min(strides) >= 0 and last < stride == node.srcs[0].size // node.shape[0])
+    return node.op in (Op.MAP, Op.REDUCE, Op.SWAP, Op.MATMUL, Op.ATTENTION)
+
+
+class Team:
+    """No more threads than BLAS may use, so that a limit such as OMP_NUM_THREADS holds for these too."""
+
+    def __init__(self) -> None:
+        self._blas = ThreadpoolController().select(user_api="blas")
+        self.size: int = min([library["num_threads"] for library in self._blas.info()], default=1)
+        self._threads = ThreadPoolExecutor(self.size, "asyncgrad numpy")
+        self._turn = Lock()  # BLAS may have one setting for the whole process.
+
+    def blocks(self, kernel: Kernel, output: Array) -> list[slice]:
+        """The rows for each thread, or none if the kernel is better run whole."""
+        count = min(self.size, MOST_THREADS.get(kernel.anchor.op, OTHER_THREADS))
+        if count == 1 or output.size < FEWEST_ELEMENTS or len(output) < max(FEWEST_ROWS, ROWS_EACH * count):
+            return []
+        return [slice(*ends) for ends in pairwise(len(output) * part // count for part in range(count + 1))]
+
+    def share(self, work: Callable[[slice], None], blocks: list[slice]) -> None:
+        """BLAS is kept to one thread meanwhile, or its threads and ours would fight over the cores."""
+
+        def run(rows: slice) -> None:
+            with np.errstate(all="ignore"):
+                self._blas.limit(limits=1)  # Some builds have a setting for each thread.
+                work(rows)
+
+        with self._turn, self._blas.limit(limits=1):
+            wait(running := [self._threads.submit(run, rows) for rows in blocks])
+        for block in running:
+            block.result()
+
+
+team = cache(Team)
+
+if hasattr(os, "register_at_fork"):  # A child has none of its parent's threads.
+    os.register_at_fork(after_in_child=team.cache_clear)
