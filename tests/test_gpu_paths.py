@@ -8,6 +8,7 @@ import pytest
 from asyncgrad import Embedder, Generator
 from asyncgrad.backends.webgpu.wgsl import choose
 from asyncgrad.backends.webgpu.wgsl.tiles import Tile
+from asyncgrad.tasks.decoding import sequence
 from tests.conftest import open_device
 from tests.references.stored import reference
 from tests.text import CUT, DECODERS, ENCODERS, tiny
@@ -48,3 +49,19 @@ async def test_a_decoder_gives_the_greedy_tokens_of_transformers(gpu, tmp_path):
         together = await asyncio.gather(*[llm.generate(case["prompt"], max_tokens=16) for case in cases])
     assert alone.token_ids == cases[1]["token_ids"]
     assert [done.token_ids for done in together] == [case["token_ids"] for case in cases]
+
+
+@pytest.mark.parametrize("penalty", [1, 1.2])
+async def test_pieces_gather_only_while_another_token_is_under_way(tiny_llama, monkeypatch, penalty):
+    """A penalty needs each token on the host before the next step, so nothing may be held back."""
+    woken, wake = [], sequence.Sequence._wake
+    monkeypatch.setattr(sequence, "GATHER", 1e6)
+    monkeypatch.setattr(sequence.Sequence, "_wake", lambda self: woken.append(len(self.tokens)) or wake(self))
+    async with await open_device("webgpu") as device:
+        device.backend.is_gpu = True
+        async with await Generator.load(tiny_llama, device=device) as llm:
+            stream = llm.stream([300], max_tokens=80, ignore_eos=True, repetition_penalty=penalty)
+            pieces = [piece async for piece in stream]
+    assert "".join(pieces) == stream.result.text
+    assert woken[0] == 2
+    assert len(woken) < len(pieces) / 2 if penalty == 1 else len(woken) >= len(pieces) - 1

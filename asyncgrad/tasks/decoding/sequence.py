@@ -1,7 +1,9 @@
 """One request: its tokens so far, its pages, and the text that waits for its reader."""
 
+import time
 from collections import deque
 from dataclasses import dataclass
+from math import inf
 from typing import Literal, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
@@ -14,6 +16,7 @@ FinishReason: TypeAlias = Literal["stop", "length"]
 
 MAX_UNREAD = 64  # Pieces. A stream with this many is paused, until its reader has taken half.
 RESUME_AT = MAX_UNREAD // 2
+GATHER = 8e-3  # Seconds. Waking a reader more often than this slows the steps, and no person can tell.
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,7 @@ class Sequence:
         self._seen: Array | None = None
         self.unread: deque[str] | None = None  # Only a stream has one.
         self.waiter: Reply[None] | None = None
+        self._woken = -inf
         self.outcome: Completion | Exception | None = None
         self.pages: list[int] = []
         self.fed = 0  # Tokens whose keys and values are in the pages, or will be before any later step runs.
@@ -104,6 +108,8 @@ class Sequence:
             self.constraint.advance(token)
             self.banned = ~self.constraint.allowed()
         self._emit(self._detokenizer.push(token))
+        if self.unread and not self._can_gather(len(self.unread)):
+            self._wake()
         if self._detokenizer.stopped:
             return self._finish("stop")
         return self._finish("length") if len(self.tokens) >= self.max_length else None
@@ -117,7 +123,6 @@ class Sequence:
             self._pieces.append(piece)
             if self.unread is not None:
                 self.unread.append(piece)
-                self._wake()
 
     def _finish(self, reason: FinishReason) -> Completion:
         self._emit(self._detokenizer.flush())
@@ -125,6 +130,11 @@ class Sequence:
             "".join(self._pieces), self.tokens[self.prompt_tokens :], self.prompt_tokens, reason
         )
 
+    def _can_gather(self, unread: int) -> bool:
+        """Whether the reader can hear of these pieces with the next token, which must be under way."""
+        return self.pending > 0 and unread < RESUME_AT and time.perf_counter() - self._woken < GATHER
+
     def _wake(self) -> None:
+        self._woken = time.perf_counter()
         if waiter := self.waiter:
             waiter.set(None)
