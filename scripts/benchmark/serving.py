@@ -13,6 +13,7 @@ from . import reference
 from .context import Bench, Rows
 from .decoding import Decoding
 from .encoding import batch
+from .probes import anonymous_memory
 from .timing import Check, Row, elapsed, self_timed, timed
 
 MIB = 2**20
@@ -78,6 +79,7 @@ async def steady(bench: Bench) -> Rows:
             await call(bench.ids(2**power))
         await device.synchronize()
         compiled, before = device.backend.compiler.compiled, device.memory()
+        host = anonymous_memory()
         for length in bench.rng.integers(1, longest + 1, calls):
             await call(bench.ids(length))
         await device.synchronize()
@@ -87,6 +89,7 @@ async def steady(bench: Bench) -> Rows:
         return [
             Row(f"{name}: compilations", [device.backend.compiler.compiled - compiled], at_most=0, unit=""),
             Row(f"{name}: growth of memory in use", [growth], at_most=0, unit="MiB", checks=[cached]),
+            Row(f"{name}: growth of host memory", [(anonymous_memory() - host) / MIB], unit="MiB"),
         ]
 
     async with await bench.load(asyncgrad.Embedder, "minilm") as embedder:
