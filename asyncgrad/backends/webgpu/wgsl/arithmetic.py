@@ -162,3 +162,16 @@ def narrowed(shader: Shader, value: str, dtype: DType, width: int) -> str:
     if dtype in (F16, BF16):
         return shader.let(apply(shader, f"to_{dtype.name}", dtype, width, value))
     return shader.let(f"{value} & {widened('u32', width)}(255)") if dtype == U8 else value
+
+
+def dequantized(shader: Shader, word: str, first: int, bits: int, scale: str) -> str:
+    """The code from bit `first` of a word, less half its range, times an f16 scale.
+
+    In a mantissa a code is a float already, with no slow conversion, and neighbours can share a shift.
+    From the mantissa's bit 8 up, the offset times the scale fits an f32, so the result is exact.
+    """
+    at = 8 + (first - 8) % (15 // bits * bits)
+    if at != first:
+        word = shader.let(f"{word} {'<<' if at > first else '>>'} {abs(at - first)}u")
+    value = f"bitcast<f32>(({word} & {(2**bits - 1) << at:#x}u) | {(127 + 23 - at) << 23:#x}u)"
+    return f"fma({value}, {scale}, {shader.let(f'{scale} * -{2 ** (23 - at) + 2 ** (bits - 1)}.0')})"

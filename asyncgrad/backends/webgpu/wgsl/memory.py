@@ -29,8 +29,9 @@ def fetch(shader: Shader, buffer: str, dtype: DType, index: Index) -> str:
     return _words(shader, buffer, words, dtype.itemsize if index.stride else 1)
 
 
-def load(shader: Shader, buffer: str, dtype: DType, index: Index) -> str:
-    words, kind = fetch(shader, buffer, dtype, index), widened(scalar_type(dtype), index.width)
+def decode(shader: Shader, words: str, dtype: DType, index: Index) -> str:
+    """The value in what `fetch` gave."""
+    kind = widened(scalar_type(dtype), index.width)
     if dtype.itemsize == 4:
         return shader.let(f"bitcast<{kind}>({words})")
     if index.stride:

@@ -118,9 +118,10 @@ class Block:
     def row(self, offset: Index) -> Index:
         return self.shader.clamped(self.top + offset, self.products.rows)
 
-    def load(self, operand: Node, row: Index, depth: Index) -> str:
+    def load(self, operand: Node, row: Index, depth: Index, raw: bool = False) -> str:
         *_, rows, length = operand.shape
-        return self.shader.value(operand, (self.batch * rows + row) * length + depth)
+        read = self.shader.words if raw else self.shader.value
+        return read(operand, (self.batch * rows + row) * length + depth)
 
     def store(self, branch: Branch, offset: Index, column: Index, width: int, totals: Sequence[str]) -> None:
         """Finish and write `width` columns of one of the block's rows, given each side's dot products."""

@@ -4,26 +4,32 @@ from collections.abc import Callable
 from functools import partial
 from itertools import product
 
+from asyncgrad.backends.webgpu.wgsl import memory
 from asyncgrad.backends.webgpu.wgsl.index import LANE, Index
 from asyncgrad.backends.webgpu.wgsl.products import Block, Branch, Products, padded
 from asyncgrad.backends.webgpu.wgsl.rows import fold
 from asyncgrad.backends.webgpu.wgsl.shader import Extent
 from asyncgrad.backends.webgpu.wgsl.tiles import Tile
 from asyncgrad.backends.webgpu.wgsl.values import KernelShader
-from asyncgrad.ir.dtypes import F32
+from asyncgrad.ir.dtypes import F32, DType
+from asyncgrad.ir.node import Op
 
 
 class Slab:
-    """`count` rows of an operand by `tile.depth`, on their way from memory to the threads that use them."""
+    """`count` rows of an operand by `tile.depth`, on their way from memory to the threads that use them.
 
-    def __init__(self, block: Block, tile: Tile, name: str, count: int) -> None:
+    Values of dtype `raw` travel as their bits. Widening them at once would wait for the load.
+    """
+
+    def __init__(self, block: Block, tile: Tile, name: str, count: int, raw: DType | None = None) -> None:
+        self.raw, self.zero = raw, "vec2u()" if raw is not None else "vec4f()"
         self.shader, self.depth, self.quads = block.shader, tile.depth, tile.depth // 4
         self.pitch = tile.pitch(count)
         self.shared = self.shader.shared("f32", tile.depth * self.pitch, name)
         self.quad = self.shader.named(block.thread % self.quads)
         loads = range(0, count * self.quads, tile.threads)
         self.rows = [self.shader.named((block.thread + load) // self.quads) for load in loads]
-        self.staged = [self.shader.var("vec4f()", "next") for _ in self.rows]
+        self.staged = [self.shader.var(self.zero, "next") for _ in self.rows]
 
     def fetch(self, step: Index, value: Callable[[Index, Index], str]) -> None:
         for staged, row in zip(self.staged, self.rows, strict=True):
@@ -32,9 +38,11 @@ class Slab:
     def publish(self) -> None:
         # Depth comes first in shared memory. Its order there is scrambled so that these writes miss each
         # other's banks, which does no harm, since both operands scramble it alike.
-        for (staged, row), place in product(zip(self.staged, self.rows, strict=True), range(4)):
-            slot = (self.quad + place * self.quads) * self.pitch + row
-            self.shader.line(f"{self.shared}[{slot}] = {staged}[{place}];")
+        for staged, row in zip(self.staged, self.rows, strict=True):
+            value = memory.decode(self.shader, staged, self.raw, LANE) if self.raw is not None else staged
+            for place in range(4):
+                slot = (self.quad + place * self.quads) * self.pitch + row
+                self.shader.line(f"{self.shared}[{slot}] = {value}[{place}];")
 
     def read(self, depth: int, row: Index) -> str:
         lanes = [f"{self.shared}[{row + (depth * self.pitch + lane)}]" for lane in range(4)]
@@ -96,7 +104,8 @@ def _multiply(block: Block, tile: Tile, rows: list[Index], columns: list[Index])
     Branches share this loop. A copy for each would not fit the instruction cache, and runs at half speed.
     """
     shader, left = block.shader, padded(block.products.left, tile.depth)
-    lefts, rights = Slab(block, tile, "left", tile.rows), Slab(block, tile, "right", tile.columns)
+    lefts = Slab(block, tile, "left", tile.rows)
+    rights = Slab(block, tile, "right", tile.columns, _narrow_weights(block.products, tile))
     totals = [[shader.var("vec4f()") for _ in columns] for _ in range(tile.thread_rows)]
     steps = Extent(left.shape[-1] // tile.depth // tile.parts)
 
@@ -104,7 +113,7 @@ def _multiply(block: Block, tile: Tile, rows: list[Index], columns: list[Index])
         step += Index.of("id.z", tile.parts) * steps.size
         lefts.fetch(step, lambda row, depth: block.load(left, block.row(row), depth))
         for branch, first in block.branches():
-            rights.fetch(step, partial(_right, block, tile, branch, first))
+            rights.fetch(step, partial(_right, block, tile, rights, branch, first))
 
     fetch(Index())
     with shader.loop(f"{steps.size}u", steps.size) as step:
@@ -122,15 +131,29 @@ def _multiply(block: Block, tile: Tile, rows: list[Index], columns: list[Index])
     return [list(map(shader.snapshot, sums)) for sums in totals]
 
 
-def _right(block: Block, tile: Tile, branch: Branch, first: Index, row: Index, depth: Index) -> str:
+def _narrow_weights(products: Products, tile: Tile) -> DType | None:
+    """The dtype of the right operands, if all are plain inputs with the same 16 bits."""
+    rights = [padded(node.srcs[1], tile.depth) for branch in products.branches for node in branch.products]
+    dtype = rights[0].dtype
+    plain = all(right.op is Op.PARAM and right.dtype == dtype for right in rights)
+    return dtype if plain and dtype.itemsize == 2 else None
+
+
+def _right(
+    block: Block, tile: Tile, slab: Slab, branch: Branch, first: Index, row: Index, depth: Index
+) -> str:
     """A vector for the right slab, whose rows hold all of one side and then all of the other."""
     shader, each = block.shader, tile.columns // branch.sides
     side, column = shader.named(row // each), shader.clamped(first + row % each, Extent(branch.columns))
     place = shader.named(branch.place(column, side))
+
+    def load(number: int) -> str:
+        return block.load(padded(branch.right(number), tile.depth), place, depth, slab.raw is not None)
+
     if branch.half or not side.terms:
-        return block.load(padded(branch.right(side.constant), tile.depth), place, depth)
-    value = shader.var("vec4f()")
+        return load(side.constant)
+    value = shader.var(slab.zero)
     for number in range(branch.sides):
         with shader.block(f"if ({side} == {number}u)"):
-            shader.line(f"{value} = {block.load(padded(branch.right(number), tile.depth), place, depth)};")
+            shader.line(f"{value} = {load(number)};")
     return value

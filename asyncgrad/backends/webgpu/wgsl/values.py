@@ -65,6 +65,10 @@ class KernelShader(Shader):
                 self.known[key] = self.let(f"vec4({', '.join(lanes)})")
         return self.known[key]
 
+    def words(self, param: Node, index: Index) -> str:
+        """An input's bits, as they lie in memory."""
+        return memory.fetch(self, f"in{param.arg}", param.dtype, index)
+
     def _like(self, index: Index, node: Node, at: Index) -> str:
         """The value at `at`, repeated if `index` is a vector and `at` is not."""
         value = self.value(node, self.named(at))
@@ -74,7 +78,7 @@ class KernelShader(Shader):
         src = node.srcs[0] if node.srcs else node
         match node.op:
             case Op.PARAM:
-                return memory.load(self, f"in{node.arg}", node.dtype, index)
+                return memory.decode(self, self.words(node, index), node.dtype, index)
             case Op.CONST:
                 value = arithmetic.constant(self, ops.const_value(node), node.dtype)
                 return self.let(f"vec4({value})") if index.stride else value
@@ -177,14 +181,14 @@ class KernelShader(Shader):
         word, place, group = index // (32 // bits), index % (32 // bits), index // (node.size // scales.size)
         if word.stride or group.stride:
             raise Scattered
-        shifts = ", ".join(str(place.lane(number) * bits) for number in range(index.width))
-        unsigned, real = widened("u32", index.width), widened("f32", index.width)
-        codes = f"({unsigned}({self.value(packed, self.named(word))}) >> {unsigned}({shifts}))"
-        # At the top of the mantissa of 2**bits, a code is a float already, with no slow conversion.
-        mantissa = f"({codes} << {unsigned}({23 - bits})) & {unsigned}({(2**bits - 1) << (23 - bits):#x})"
-        floats = f"bitcast<{real}>(({mantissa}) | {unsigned}({(127 + bits) << 23:#x}))"
-        scale = self.value(scales, self.named(group))
-        return self.let(f"fma({floats}, {real}({scale}), {real}({scale} * {-1.5 * 2**bits}))")
+        start = place.lane(0) + -place.constant
+        codes, scale = (self.value(src, self.named(at)) for src, at in ((packed, word), (scales, group)))
+        codes = self.let(f"{codes} >> {(start * bits).operand}") if start.terms else codes
+        lanes = [
+            arithmetic.dequantized(self, codes, (place.constant + place.stride * lane) * bits, bits, scale)
+            for lane in range(index.width)
+        ]
+        return self.let(f"{widened('f32', index.width)}({', '.join(lanes)})")
 
     def _segment(self, node: Node, index: Index) -> str:
         (src, ranges), inner = node.srcs, node.size // node.shape[0]
