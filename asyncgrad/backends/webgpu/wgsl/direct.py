@@ -3,6 +3,8 @@
 Weights are read straight from memory, and even a small product gives the whole card work to do.
 """
 
+from collections.abc import Callable
+from functools import partial
 from itertools import product
 
 from asyncgrad.backends.webgpu.wgsl.index import LANE, Index
@@ -12,11 +14,14 @@ from asyncgrad.backends.webgpu.wgsl.shader import Extent, ceil_div
 from asyncgrad.backends.webgpu.wgsl.tiles import Split
 from asyncgrad.backends.webgpu.wgsl.values import KernelShader
 from asyncgrad.ir.dtypes import F32
+from asyncgrad.ir.node import Node
+
+STAGING_UNROLL = 16
 
 
 def direct(shader: KernelShader, products: Products, split: Split) -> None:
     with products.entry_point(shader, split.threads, split.rows, split.teams * split.columns) as block:
-        sums = shader.shared("f32", split.shared_floats)
+        sums = shader.shared("f32", split.sums)
         team, lane = shader.named(block.thread // split.lanes), shader.named(block.thread % split.lanes)
         for branch, first in block.branches():
             totals = _accumulate(block, split, branch, first + team * (split.columns // branch.sides), lane)
@@ -46,16 +51,35 @@ def _accumulate(block: Block, split: Split, branch: Branch, first: Index, lane: 
         depths = [start + offset + LANE for start in starts for offset in range(0, split.run, 4)]
         return [(depth, [block.load(right, place, depth) for right, place in rights]) for depth in depths]
 
+    if batch == steps and (block.products.has_norm or split.staged):
+        weights(Index())  # They can be on their way while the left is prepared.
     if block.products.has_norm:
-        if batch == steps:
-            weights(Index())  # They can be on their way while the norm is computed.
         reduce_rows(shader, Index(), block.thread, split.threads)
+    load = _staged(block, split, left) if split.staged else partial(block.load, left)
     for turn in shader.steps(steps // batch, 1):
         for depth, loaded in weights(turn):
-            values = [block.load(left, row, depth) for row in rows]
+            values = [load(row, depth) for row in rows]
             for value, sums in zip(values, totals, strict=True):
                 shader.line(*[add_dot(value, *pair) for pair in zip(loaded, sums, strict=True)])
     return [total for sums in totals for total in sums]
+
+
+def _staged(block: Block, split: Split, left: Node) -> Callable[[Index, Index], str]:
+    """Put the lone row in shared memory, and give its reader. Long runs read it slowly from anywhere else."""
+    shader, quads, vectors = block.shader, split.run // 4, Extent(split.staged // 4)
+    stage = shader.shared("vec4f", quads * split.stage_pitch, "stage")
+
+    def slot(vector: Index) -> str:
+        """Neighbouring threads get neighbouring slots, in different banks."""
+        return f"{stage}[{vector % quads * split.stage_pitch + vector // quads}]"
+
+    for step in shader.steps(ceil_div(vectors.size, split.threads), STAGING_UNROLL):
+        own = step * split.threads + block.thread
+        value = block.load(left, Index(), shader.clamped(own, vectors) * 4 + LANE)
+        with shader.within((own, vectors)):
+            shader.line(f"{slot(own)} = {value};")
+    shader.barrier()
+    return lambda _, depth: shader.snapshot(slot(depth // 4))
 
 
 def _finish(block: Block, split: Split, branch: Branch, first: Index, sums: str) -> None:

@@ -7,10 +7,12 @@ from typing import NamedTuple, TypeAlias
 from asyncgrad.backends.webgpu.wgsl.products import Products
 from asyncgrad.backends.webgpu.wgsl.shader import ceil_div
 
-SKELETON_VERSION = 1  # Raise it when a change to the skeletons outdates what users have tuned.
+SKELETON_VERSION = 2  # Raise it when a change to the skeletons outdates what users have tuned.
 NORM_BYTES = 4096  # Shared memory for the reductions of a folded norm.
 PARTS = (2, 3, 4, 6, 8, 9, 12, 16)
 MAX_SCRATCH = 16 << 20
+LONG_RUN = 32  # Quantised weights that share a scale.
+MOST_STAGED = 4096  # A longer row crowds other workgroups out of shared memory.
 LONGEST_STEP = 512  # Multiplications in one turn of `direct`'s loop. More overflow the instruction cache.
 
 
@@ -62,6 +64,7 @@ class Split(NamedTuple):
     rows: int
     columns: int
     run: int  # The neighbouring values that a thread takes at each step.
+    staged: int = 0  # The length of a lone left row, if the workgroup first puts it in shared memory.
 
     @property
     def threads(self) -> int:
@@ -72,8 +75,16 @@ class Split(NamedTuple):
         return self.lanes | 1  # Odd, so that threads which add up different results use different banks.
 
     @property
-    def shared_floats(self) -> int:
+    def sums(self) -> int:
         return self.teams * self.rows * self.columns * self.pitch
+
+    @property
+    def stage_pitch(self) -> int:
+        return self.staged // self.run | 1 if self.staged else 0  # Odd, for the same reason.
+
+    @property
+    def shared_floats(self) -> int:
+        return self.sums + self.stage_pitch * self.run
 
     def batch(self, steps: int) -> int:
         """How many of its steps a thread unrolls, and loads at once."""
@@ -115,11 +126,17 @@ def _tiles(products: Products, target: Target) -> Iterator[Tile]:
 def _splits(products: Products) -> Iterator[Split]:
     depth, count = products.depth, products.rows.size
     blocks = [(1, 1), (1, 2), (1, 4), (1, 8)] if count == 1 else [(2, 4), (4, 4), (4, 8), (8, 4)]
-    runs = [run for run in (8, 16) if run <= products.packing and not depth % run] or [4]
+    runs = [8 if products.packing >= 8 and not depth % 8 else 4]
+    if count == 1 and products.packing > 8 and depth <= MOST_STAGED and not depth % LONG_RUN:
+        runs.append(LONG_RUN)
     for run in runs:
         chunks = ceil_div(depth, run)
         exact = [lanes for lanes in range(4, 129) if not chunks % lanes]
         choices = exact if len(exact) > 1 else [1 << bits for bits in range(7) if 1 << bits <= chunks]
         for lanes, (rows, columns), threads in product(choices, blocks, (64, 128, 256)):
-            if columns >= products.sides and rows < 2 * count and lanes <= threads:
-                yield Split(lanes, threads // lanes, rows, columns, run)
+            teams, staged = threads // lanes, ceil_div(chunks, lanes) * lanes * run if run == LONG_RUN else 0
+            shared_enough = not staged or (
+                teams >= 4 and threads > 64
+            )  # Or staging costs more than it saves.
+            if columns >= products.sides and rows < 2 * count and teams and shared_enough:
+                yield Split(lanes, teams, rows, columns, run, staged)
