@@ -1,17 +1,21 @@
 """A software adapter picks the plainest skeletons, so these tests ask for the ones that GPUs get."""
 
 import random
+import re
 
 import ml_dtypes
 import numpy as np
 import pytest
 
-from asyncgrad import Tensor
+from asyncgrad import CompileError, Tensor
 from asyncgrad.backends.webgpu.wgsl import choose
 from asyncgrad.backends.webgpu.wgsl.tiles import Split, Tile
 from asyncgrad.engine.realize import read, realize
 from asyncgrad.functional import packed_attention, rms_norm
+from asyncgrad.ir.node import Op
+from asyncgrad.nn.precision import compressed
 from tests.conftest import open_device
+from tests.test_precision import rounded
 
 rng = np.random.default_rng(0)
 KINDS = {
@@ -19,6 +23,7 @@ KINDS = {
     "parts": lambda plan: isinstance(plan, Tile) and plan.parts > 1,
     "split": lambda plan: isinstance(plan, Split),
 }
+STAGED = {"staged": lambda plan: isinstance(plan, Split) and plan.staged}
 
 
 def normal(*shape):
@@ -29,7 +34,7 @@ async def with_random_plans(monkeypatch, kind, seed):
     ranked, picker = choose.plans, random.Random(seed)
 
     def plans(kernel, target):
-        return [picker.choice([plan for plan in ranked(kernel, target) if KINDS[kind](plan)])]
+        return [picker.choice([plan for plan in ranked(kernel, target) if (KINDS | STAGED)[kind](plan)])]
 
     monkeypatch.setattr(choose, "plans", plans)
     return await open_device("webgpu")
@@ -67,6 +72,49 @@ async def test_any_plan_runs_merged_products(monkeypatch, kind, rows, seed):
     for node, expected in zip(nodes, [heads + 2 * np.roll(heads, 8, -1), gate.clip(0) * up, v], strict=True):
         result = await device.run(lambda backend, node=node: read(node, backend))
         np.testing.assert_allclose(result, expected, rtol=1e-4, atol=1e-3)
+
+
+@pytest.mark.parametrize("dtype", ["int4", "int8"])
+@pytest.mark.parametrize(("kind", "rows"), [("staged", 1), ("split", 3), ("tile", 40)])
+@pytest.mark.parametrize("depth", [32, 96, 608, 2048])
+async def test_any_plan_multiplies_by_quantised_weights(monkeypatch, kind, rows, depth, dtype):
+    device = await with_random_plans(monkeypatch, kind, depth)
+    x, weights = normal(rows, depth), [normal(37, depth) for _ in range(2)]
+    gate, up = [await compressed(Tensor(weight, device=device), dtype).realize() for weight in weights]
+    normed = rms_norm(Tensor(x, device=device), eps=1e-6)
+    result = await ((normed @ gate.T).relu() + normed @ up.T).numpy()
+
+    normed = x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-6)
+    gate, up = (normed @ rounded(weight, dtype).T for weight in weights)
+    np.testing.assert_allclose(result, gate.clip(0) + up, rtol=1e-4, atol=1e-3)
+
+
+@pytest.mark.parametrize(("rows", "depth"), [(1, 2048), (1, 3584), (40, 256)])
+async def test_no_plan_declares_more_workgroup_memory_than_a_device_has(rows, depth):
+    """A software adapter runs such a kernel, and a GPU may never finish it."""
+    async with await open_device("restricted") as device:
+        weight = await compressed(Tensor(normal(8, depth), device=device), "int4").realize()
+        await (rms_norm(Tensor(normal(rows, depth), device=device), eps=1e-6) @ weight.T).numpy()
+        compiler = device.backend.compiler
+    [kernel] = [kernel for kernel in compiler._cache if kernel.anchor.op is Op.MATMUL]
+    plans = choose.plans(kernel, compiler.target)
+    largest = sorted(plans, key=lambda plan: plan.shared_floats)[-8:]
+    for plan in largest:
+        arrays = re.findall(
+            r"<workgroup>.*<(\w+), (\d+)>", choose.get_kernel(kernel, compiler.target, plan).code
+        )
+        assert 0 < sum({"f32": 4, "vec4f": 16}[kind] * int(count) for kind, count in arrays) <= 16384
+    with pytest.raises(CompileError, match="workgroup memory, and this device has 4,096"):
+        choose.get_kernel(kernel, compiler.target._replace(shared=4096), largest[-1])
+
+
+@pytest.mark.parametrize("dtypes", [(np.float16, np.float16), (np.float16, ml_dtypes.bfloat16)])
+async def test_tiles_widen_each_weight_by_its_own_dtype(monkeypatch, dtypes):
+    device = await with_random_plans(monkeypatch, "tile", 0)
+    x, (a, b) = normal(50, 64), [normal(20, 64).astype(dtype) for dtype in dtypes]
+    left = Tensor(x, device=device)
+    result = await (left @ Tensor(a).T - left @ Tensor(b).T).numpy()
+    np.testing.assert_allclose(result, x @ (a.astype(np.float32) - b.astype(np.float32)).T, atol=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from asyncgrad.backends.webgpu.wgsl.shader import Extent, Launch, Source, ceil_d
 from asyncgrad.backends.webgpu.wgsl.tiled import tiled
 from asyncgrad.backends.webgpu.wgsl.tiles import Plan, Split, Target, Tile, candidates
 from asyncgrad.backends.webgpu.wgsl.values import KernelShader
+from asyncgrad.errors import CompileError
 from asyncgrad.ir import ops, views
 from asyncgrad.ir.dtypes import I32
 from asyncgrad.ir.formulas import HASH_STEPS
@@ -51,6 +52,11 @@ def get_kernel(kernel: Kernel, target: Target, plan: Plan | None = None) -> Sour
             rows(shader)
         case _:
             elementwise(shader)
+    if (needed := sum(shader.shared_bytes.values())) > target.shared:  # wgpu lets it through to the driver.
+        raise CompileError(
+            f"the kernel {kernel.name!r} needs {needed:,} bytes of workgroup memory, "
+            f"and this device has {target.shared:,}"
+        )
     return shader.source()
 
 

@@ -45,6 +45,7 @@ class Shader:
         self.launches: list[Launch] = []
         self.known: ChainMap[Hashable, str] = ChainMap()  # What the open scopes have already computed.
         self.uses_variables = False
+        self.shared_bytes: dict[str, int] = {}  # For each array.
         self._lines: list[str] = []
         self._names = 0
 
@@ -96,6 +97,7 @@ class Shader:
     def shared(self, kind: str, count: int, name: str = "") -> str:
         name = name or self.name("shared")
         self.declarations[name] = f"var<workgroup> {name}: array<{kind}, {count}>;"
+        self.shared_bytes[name] = count * (16 if kind.startswith("vec4") else 4)
         return name
 
     def barrier(self) -> None:
