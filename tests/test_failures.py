@@ -34,7 +34,7 @@ from asyncgrad import (
     UnsupportedError,
 )
 from asyncgrad.backends.cpu.program import CPUProgram
-from asyncgrad.backends.webgpu import adapters, native
+from asyncgrad.backends.webgpu import adapters, native, queue
 
 
 def refuse_allocations(patch, device, refuses):
@@ -168,6 +168,18 @@ async def test_device_loss_reaches_every_waiter_and_the_name_opens_anew(
     fresh = Tensor(np.ones(5000, "f4"), device=name).sum()
     assert await fresh.item() == 5000
     assert fresh.device is not llm.device
+
+
+async def test_a_gpu_that_goes_quiet_is_given_up(tiny_bert, monkeypatch):
+    async with await open_device("webgpu") as device, await Embedder.load(tiny_bert, device=device) as model:
+        device.backend.queue._can_stall = True
+        monkeypatch.setattr(queue, "PATIENCE", 0.1)
+        monkeypatch.setattr(native, "when_mapped", lambda *_: None)
+        monkeypatch.setattr(native, "when_idle", lambda *_: None)
+        outcomes = await together(model.embed("a"), model.embed(["b"] * 9), device.synchronize())
+        assert [type(each) for each in outcomes] == [DeviceLostError] * 3
+        assert "has not answered for 0.1 seconds" in str(outcomes[0])
+        assert not device.backend.queue._waiting  # Or it would be polled for ever.
 
 
 async def test_with_only_a_software_adapter_gpu_refuses_and_auto_picks_the_cpu(

@@ -31,7 +31,7 @@ class WebGPUBackend(Backend):
         limits = self.info.limits
         self.is_gpu = not self.info.software
         self.max_buffers = min(limits["max-storage-buffers-per-shader-stage"], MAX_BUFFERS)
-        self.queue = Queue(device, self.fail)
+        self.queue = Queue(device, self.fail, can_stall=self.is_gpu)
         self.allocator = WebGPUAllocator(self, memory_limit)
         threads = min(limits["max-compute-invocations-per-workgroup"], limits["max-compute-workgroup-size-x"])
         shared, kind = limits["max-compute-workgroup-storage-size"], device.adapter.info["adapter_type"]

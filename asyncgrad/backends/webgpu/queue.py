@@ -20,17 +20,19 @@ T = TypeVar("T")
 # How a wait is spent, by its age in seconds: spinning, then in short naps, then on the loop's timer.
 SPIN_UNTIL, NAP_UNTIL, NAP, TICK = 1e-3, 50e-3, 30e-6, 1e-3
 TURN = 100e-6  # The longest that polling keeps the device's loop to itself.
+PATIENCE = 600.0  # A GPU that has faulted may just go quiet. No slow one is quiet for this many seconds.
 
 
 class Queue:
-    def __init__(self, device: Any, on_lost: Callable[[AsyncgradError], None]) -> None:
-        self.device, self._on_lost = device, on_lost
+    def __init__(self, device: Any, on_lost: Callable[[AsyncgradError], None], can_stall: bool) -> None:
+        self.device, self._on_lost, self._can_stall = device, on_lost, can_stall
         self.borrowed = False  # Whether the device is an app's, which may destroy it.
         self.external: weakref.WeakSet[Buffer] = weakref.WeakSet()  # An app's buffers that tensors show.
         self._loop = asyncio.get_running_loop()
         self._commands: list[Any] = []
         self._encoder: native.Encoder | None = None
         self._flush_due = self._polling = False
+        self._last_heard = 0.0
         self._waiting: dict[asyncio.Future[Any], tuple[float, Callable[[], Any]]] = {}
         self._finished: deque[tuple[asyncio.Future[Any], bool]] = deque()
 
@@ -117,7 +119,11 @@ class Queue:
             native.poll(self.device)
             now = time.perf_counter()
         while self._finished:
+            self._last_heard = now
             self._finish(*self._finished.popleft())
+        if self._can_stall and min(age, now - self._last_heard) > PATIENCE:
+            self._on_lost(DeviceLostError(f"the GPU has not answered for {PATIENCE:g} seconds"))
+            self._waiting.clear()
         self._polling = bool(self._waiting)
         if self._polling and age < NAP_UNTIL:
             self._loop.call_soon(self._poll)
