@@ -74,7 +74,7 @@ class Bench:
             if len(tokenizer(text)["input_ids"]) == tokens:
                 return text
 
-    async def race(self, *contenders: Contender, seconds: float = 0.08) -> list[list[float]]:
+    async def race(self, *contenders: Contender, seconds: float = 0.25) -> list[list[float]]:
         return await race(*contenders, rounds=self.size(3, 1), seconds=0 if self.small else seconds)
 
     async def pytorch(self, folder: Path, run: Callable[[Any], object], per: int = 1) -> float | None:
