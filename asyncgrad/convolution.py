@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from functools import reduce
 from itertools import product
 from math import prod
-from typing import TypeAlias
 
 import numpy as np
 
@@ -18,9 +17,9 @@ from asyncgrad.ir.dtypes import F32
 from asyncgrad.ir.node import Shape
 from asyncgrad.tensor import Tensor
 
-Sizes: TypeAlias = int | Sequence[int]  # One for every spatial axis, or one for each.
-Padding: TypeAlias = Sizes | str
-Widths: TypeAlias = Sequence[tuple[int, int]]
+type Sizes = int | Sequence[int]  # One for every spatial axis, or one for each.
+type Padding = Sizes | str
+type Widths = Sequence[tuple[int, int]]
 
 MAX_UNROLLED = 32  # A window of up to this many elements is combined elementwise, which fuses.
 

@@ -8,7 +8,7 @@ import re
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from numbers import Integral
-from typing import Any, ClassVar, NoReturn, Self, TypeAlias, TypeVar
+from typing import Any, ClassVar, NoReturn, Self
 
 from asyncgrad.errors import ClosedError, DeviceError, InputError, InputTypeError, UsageError
 from asyncgrad.ir.dtypes import Array
@@ -18,8 +18,6 @@ from asyncgrad.runtime.backend import Backend, DeviceInfo
 from asyncgrad.runtime.gil import sharing_the_gil
 from asyncgrad.runtime.profile import Profile
 from asyncgrad.runtime.worker import Worker, ignore_outcome
-
-T = TypeVar("T")
 
 NAMES = re.compile(r"auto|cpu|(gpu|webgpu)(:\d{1,3})?")
 NO_GPU = (
@@ -144,7 +142,7 @@ class Device:
 
         await self.worker.call(start)
 
-    async def run(self, work: Callable[[Backend], Awaitable[T]]) -> T:
+    async def run[T](self, work: Callable[[Backend], Awaitable[T]]) -> T:
         """Await `work` on the device's thread, which is the only place where its backend may be used."""
 
         async def run() -> T:
@@ -228,7 +226,7 @@ class Device:
         return self._backend
 
 
-DeviceLike: TypeAlias = Device | str
+type DeviceLike = Device | str
 
 if hasattr(os, "register_at_fork"):  # A child lacks the threads of its parent's devices, so names open anew.
     os.register_at_fork(after_in_child=Device._shared.clear)

@@ -7,7 +7,7 @@ import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Coroutine, Hashable
 from types import MethodType
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,8 +18,6 @@ from asyncgrad.fingerprint import SCALARS, WRAPPERS, Fingerprint, is_inlined
 from asyncgrad.ir.node import Node, Op
 from asyncgrad.nn.module import Parameter
 from asyncgrad.tensor import Tensor, assignments
-
-R = TypeVar("R")
 
 MAX_FED = 1 << 20  # Copying a larger argument costs more than binding it.
 
@@ -42,7 +40,7 @@ class Slot:
         self.empty = None if tensor.size else tensor.node
 
 
-class Jit(Generic[R]):
+class Jit[R]:
     """What `jit` returns. Any task, thread or event loop may call it."""
 
     def __init__(self, fn: Callable[..., R], max_size: int) -> None:
@@ -157,7 +155,7 @@ class Jit(Generic[R]):
 WRAPPERS[Jit] = lambda value: (value.fn,)
 
 
-def jit(fn: Callable[..., R], *, max_size: int = 16) -> Jit[R]:
+def jit[R](fn: Callable[..., R], *, max_size: int = 16) -> Jit[R]:
     """`await jit(fn)(x)` gives what `fn(x)` would, computed, by replaying a recording of its kernels.
 
     Each distinct graph gets a recording, and the `max_size` used last are kept.

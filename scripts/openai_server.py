@@ -14,7 +14,7 @@ import time
 import uuid
 from collections.abc import AsyncIterator, Awaitable
 from contextlib import asynccontextmanager
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 import uvicorn
 from fastapi import APIRouter, FastAPI, Request
@@ -24,8 +24,6 @@ from fastapi.responses import JSONResponse, Response, StreamingResponse
 from pydantic import BaseModel, Field, model_validator
 
 from asyncgrad import AsyncgradError, Completion, Embedder, Generator, InputError, OverloadedError, Stream
-
-T = TypeVar("T")
 
 MAX_BODY = 16 << 20  # Bytes.
 MAX_INPUTS = 2048  # As OpenAI allows.
@@ -194,7 +192,7 @@ def usage_of(done: Completion) -> dict[str, int]:
     return {"prompt_tokens": prompt, "completion_tokens": new, "total_tokens": prompt + new}
 
 
-async def while_connected(request: Request, work: Awaitable[T]) -> T:
+async def while_connected[T](request: Request, work: Awaitable[T]) -> T:
     """FastAPI lets a handler run on after its client has gone, so cancel the work ourselves."""
     result, gone = asyncio.ensure_future(work), asyncio.ensure_future(request.receive())
     try:

@@ -44,7 +44,7 @@ def test_earlier_turns_do_not_change_the_ids_of_a_later_one(case):
 
 
 def test_first_calls_that_each_build_an_encoder_get_the_right_ids(monkeypatch):
-    """From Python 3.12 a cached_property has no lock, so another thread may replace it at any time."""
+    """A cached_property has no lock, so another thread may replace it at any time."""
     monkeypatch.setattr(ChatTemplate, "_encoder", property(ChatTemplate._encoder.func))
     assert template_of(CASES[0]["model"]).encode(CASES[0]["messages"]) == CASES[0]["ids"]
 

@@ -3,11 +3,9 @@
 import json
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from asyncgrad.errors import CheckpointError, UnsupportedError
-
-T = TypeVar("T")
 
 LFS_HEADER = b"version https://git-lfs"
 
@@ -100,7 +98,7 @@ class Config(Mapping[str, Any]):
             raise self.invalid(key, "a number above 0")
         return float(value)
 
-    def choice(self, key: str, *allowed: T) -> T:
+    def choice[T](self, key: str, *allowed: T) -> T:
         """The value under `key`, which must be one of `allowed`. The first of them is the default."""
         value: T = self.get(key, allowed[0])
         if value not in allowed:

@@ -12,12 +12,11 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 from functools import partial
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 from asyncgrad.checkpoint.config import Config, read_json
 from asyncgrad.errors import CheckpointError, ClosedError, InputError, UnsupportedError
 
-T = TypeVar("T")
 Progress = Callable[[str, int, int], None]  # stage, done, total
 Listing = dict[str, int]  # The size of each file in a commit.
 
@@ -190,7 +189,7 @@ class Transfer:
     def __exit__(self, *error: object) -> None:
         self._ended = True
 
-    def run(self, jobs: list[Callable[[], T]], sizes: Listing | None = None) -> list[T]:
+    def run[T](self, jobs: list[Callable[[], T]], sizes: Listing | None = None) -> list[T]:
         """Wait for the jobs, and meanwhile report how much of the files in `sizes` has arrived."""
         futures: list[Future[T]] = [Future() for _ in jobs]
         for job, future in zip(jobs, futures, strict=True):
@@ -232,7 +231,7 @@ class Transfer:
 
         return Meter
 
-    def _work(self, job: Callable[[], T], future: Future[T]) -> None:
+    def _work[T](self, job: Callable[[], T], future: Future[T]) -> None:
         try:
             with self._slots:
                 self._check()

@@ -8,14 +8,14 @@ from argparse import Namespace
 from collections.abc import Iterator
 from dataclasses import asdict
 from importlib import import_module
-from typing import Any, TypeAlias
+from typing import Any
 
 from asyncgrad.cli.common import load_options, model_name, print_json, profiled, warn
 from asyncgrad.cli.files import Input
 from asyncgrad.errors import InputError
 from asyncgrad.tasks.generator import Generator, Options, Prompt
 
-Messages: TypeAlias = list[dict[str, str]]
+type Messages = list[dict[str, str]]
 
 
 async def generate(args: Namespace) -> None:

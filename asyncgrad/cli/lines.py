@@ -7,14 +7,12 @@ import sys
 from argparse import Namespace
 from collections.abc import Awaitable, Callable, Iterator
 from itertools import chain
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from asyncgrad.cli.common import progress_bar, shows_progress, warn
 from asyncgrad.cli.files import Input
 from asyncgrad.errors import InputError
 from asyncgrad.tasks.threads import in_thread
-
-T = TypeVar("T")
 
 CHUNK = 1024  # Lines in one call to the model.
 CHUNKS_AHEAD = 3  # Enough that the device has work while we read and write.
@@ -51,7 +49,7 @@ class Lines:
         self._blocks = chain([block], self._blocks)
         return block[0] if block else ""
 
-    async def map(
+    async def map[T](
         self,
         compute: Callable[[list[str]], Awaitable[T]],
         write: Callable[[Chunk, T], object],
@@ -96,7 +94,7 @@ class Lines:
                 yield Chunk(start + place, block[place : place + size])
             start += len(block)
 
-    async def _located(self, chunk: Chunk, result: Awaitable[T]) -> T:
+    async def _located[T](self, chunk: Chunk, result: Awaitable[T]) -> T:
         """The library counts a bad item from the start of its call; a user needs its line."""
         try:
             return await result

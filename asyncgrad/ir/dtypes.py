@@ -1,6 +1,6 @@
 """The seven dtypes, which are NumPy's own, and how other values are narrowed to them."""
 
-from typing import Any, TypeAlias
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -8,8 +8,8 @@ from numpy.typing import DTypeLike, NDArray
 
 from asyncgrad.errors import InputError, InputTypeError
 
-Array: TypeAlias = NDArray[Any]
-DType: TypeAlias = np.dtype[Any]
+type Array = NDArray[Any]
+type DType = np.dtype[Any]
 
 BOOL: DType = np.dtype(np.bool_)
 U8: DType = np.dtype(np.uint8)

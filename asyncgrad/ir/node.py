@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
 from enum import StrEnum, auto
 from math import prod
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from asyncgrad.errors import InputError, ShapeError
 from asyncgrad.ir.dtypes import DType
 
-Shape: TypeAlias = tuple[int, ...]
+type Shape = tuple[int, ...]
 
 MAX_ELEMENTS = 2**31 - 1  # Kernels index with 32 bits.
 MAX_VARIABLES = 16

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from math import inf
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import numpy as np
 
@@ -11,14 +11,12 @@ from asyncgrad.ir import ops
 from asyncgrad.ir.dtypes import BOOL, F32, FLOATS
 from asyncgrad.methods.base import Base, Operand, as_node, as_pair, integer
 
-T = TypeVar("T", bound="Arithmetic")
 
-
-def _unary(name: str) -> Callable[[T], T]:
+def _unary[T: Arithmetic](name: str) -> Callable[[T], T]:
     return lambda self: self._new(ops.elementwise(name, self.node))
 
 
-def _binary(name: str, reflected: bool = False) -> Callable[[T, Operand], T]:
+def _binary[T: Arithmetic](name: str, reflected: bool = False) -> Callable[[T, Operand], T]:
     def method(self: T, other: Operand) -> T:
         beside = self.dtype
         # Neither `pixels / 256` nor `pixels < 256` needs the number to fit in a byte.
@@ -32,7 +30,7 @@ def _binary(name: str, reflected: bool = False) -> Callable[[T, Operand], T]:
     return method
 
 
-def _in_place(operator: Callable[[T, Operand], T]) -> Callable[[T, Operand], T]:
+def _in_place[T: Arithmetic](operator: Callable[[T, Operand], T]) -> Callable[[T, Operand], T]:
     def method(self: T, other: Operand) -> T:
         result = operator(self, other)
         if result.shape != self.shape:

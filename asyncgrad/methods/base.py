@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from functools import wraps
 from operator import index
-from typing import Any, ParamSpec, Self, TypeAlias, TypeVar, Union
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -13,11 +13,9 @@ from asyncgrad.ir import ops
 from asyncgrad.ir.dtypes import F32, FLOATS, DType, as_dtype, scalar_dtype
 from asyncgrad.ir.node import Node, Shape
 
-Operand: TypeAlias = Union["Base", ArrayLike]
-Axes: TypeAlias = int | Sequence[int] | None
+type Operand = Base | ArrayLike
+type Axes = int | Sequence[int] | None
 
-P = ParamSpec("P")
-T = TypeVar("T")
 
 NUMPY_KEYWORDS = {"dim": "axis", "dims": "axis", "keepdim": "keepdims", "diagonal": "k"}
 
@@ -119,7 +117,7 @@ def axis_in(shape: Shape, axis: int, added: int = 0) -> int:
     return axis % count
 
 
-def torch_keywords(function: Callable[P, T]) -> Callable[P, T]:
+def torch_keywords[**P, T](function: Callable[P, T]) -> Callable[P, T]:
     """Also accept dim= and keepdim=. Only for functions that mean the same in PyTorch as in NumPy."""
 
     @wraps(function)
@@ -132,7 +130,7 @@ def torch_keywords(function: Callable[P, T]) -> Callable[P, T]:
     return renaming
 
 
-def unlike_torch(advice: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
+def unlike_torch[**P, T](advice: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
     """Refuse PyTorch's keywords, which show that the caller expects its meaning of a function."""
 
     def decorate(function: Callable[P, T]) -> Callable[P, T]:

@@ -1,7 +1,7 @@
 """Methods that combine the elements along axes: sums, products of matrices, softmax and sorting."""
 
 from math import inf, prod
-from typing import Generic, NamedTuple, Self, TypeVar
+from typing import NamedTuple, Self
 
 from numpy.typing import DTypeLike
 
@@ -13,12 +13,10 @@ from asyncgrad.methods.base import Axes, Operand, as_node, integer, torch_keywor
 from asyncgrad.methods.formulas import Formulas
 from asyncgrad.methods.shapes import Shapes
 
-T = TypeVar("T")
-
 BESSEL = "use axis= and keepdims=, with ddof=1 for PyTorch's default"
 
 
-class TopK(NamedTuple, Generic[T]):
+class TopK[T](NamedTuple):
     values: T
     indices: T
 

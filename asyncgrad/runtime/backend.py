@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from asyncgrad.errors import AsyncgradError, ClosedError, own_copy
 from asyncgrad.ir.dtypes import DType
@@ -13,7 +13,7 @@ from asyncgrad.runtime.buffer import Buffer
 from asyncgrad.runtime.compiler import Compiler, Program
 from asyncgrad.runtime.profile import Label, Profile
 
-Graph: TypeAlias = Callable[[Sequence[int]], None]  # Queues its calls, given the values of the variables.
+type Graph = Callable[[Sequence[int]], None]  # Queues its calls, given the values of the variables.
 
 
 @dataclass(frozen=True)

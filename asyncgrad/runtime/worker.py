@@ -15,15 +15,13 @@ import weakref
 from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine
 from functools import partial
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import anyio
 import anyio._backends._asyncio  # Or the first call would import it, and hold up its loop for 20 ms.
 import anyio.lowlevel
 
 from asyncgrad.errors import ClosedError, UsageError
-
-T = TypeVar("T")
 
 EXIT_GRACE = 3.0  # Seconds that the interpreter's exit waits for a kernel that is already running.
 
@@ -68,7 +66,7 @@ class Inbox:
             raise
 
 
-class Reply(Generic[T]):
+class Reply[T]:
     """One answer, awaited on the loop that made this and given from any thread. The first one stands."""
 
     __slots__ = ("_error", "_event", "_inbox", "_value", "done")
@@ -133,7 +131,7 @@ class Worker:
         with contextlib.suppress(UsageError):
             self.post(callback)
 
-    async def call(self, work: Callable[[], Coroutine[Any, Any, T]], *, cancellable: bool = True) -> T:
+    async def call[T](self, work: Callable[[], Coroutine[Any, Any, T]], *, cancellable: bool = True) -> T:
         """Await `work()` on the thread.
 
         A cancelled caller returns at once. The work is cancelled too, unless it is not `cancellable`.

@@ -8,7 +8,7 @@ from io import BytesIO
 from itertools import chain, groupby
 from numbers import Integral
 from types import ModuleType
-from typing import Any, BinaryIO, TypeAlias
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -17,7 +17,7 @@ from asyncgrad.checkpoint.source import Checkpoint
 from asyncgrad.errors import ClosedError, InputError, InputTypeError, MissingExtraError
 from asyncgrad.ir.dtypes import F32, Array
 
-AudioLike: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | BinaryIO | Array
+type AudioLike = str | os.PathLike[str] | bytes | bytearray | memoryview | BinaryIO | Array
 
 RATE = 16_000  # Samples a second.
 HOP = 160  # Samples between frames.

@@ -4,7 +4,7 @@ import asyncio
 from collections import deque
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -14,10 +14,8 @@ from asyncgrad.ir.dtypes import F32, Array
 from asyncgrad.runtime.worker import Reply
 from asyncgrad.tasks.task import MAX_WAITING, closed, overloaded
 
-Prepared = TypeVar("Prepared")
 
-
-class Job(Protocol[Prepared]):
+class Job[Prepared](Protocol):
     """How a task turns each item into one row of floats."""
 
     width: int  # Of a row.
@@ -44,7 +42,7 @@ class Request:
         self.reply: Reply[Array] = Reply()
 
 
-class Batcher(Generic[Prepared]):
+class Batcher[Prepared]:
     max_waiting = MAX_WAITING
 
     def __init__(self, device: Device, job: Job[Prepared]) -> None:
@@ -164,7 +162,7 @@ class Batcher(Generic[Prepared]):
                 )
 
 
-def _prepare(
+def _prepare[Prepared](
     job: Job[Prepared], items: list[object], options: list[object]
 ) -> Sequence[Prepared | Exception]:
     """An item that fails in a way the job did not foresee must still fail alone."""

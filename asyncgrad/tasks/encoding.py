@@ -224,7 +224,7 @@ class TextJob:
         spans, lengths, end = [], [len(tokens.ids) for tokens in sequences], 0
         for length in lengths:
             spans.append((0, -end, 0, end, end := end + length))
-        table = np.array(spans, I32).repeat(lengths, 0)  # Id, position, type, start and end, for each token.
+        table: Array = np.array(spans, I32).repeat(lengths, 0)  # A token's id, position, type, start, end.
         table[:, 0] = np.frombuffer(b"".join([tokens.ids for tokens in sequences]), I32)
         table[:, 1] += np.arange(count, dtype=I32)
         pooled = []

@@ -4,7 +4,7 @@ import secrets
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from numbers import Integral, Real
-from typing import Any, Self, TypeAlias, TypedDict, Unpack
+from typing import Any, Self, TypedDict, Unpack
 
 from asyncgrad.checkpoint.generation import GenerationDefaults
 from asyncgrad.errors import InputError, InputTypeError
@@ -21,7 +21,7 @@ from asyncgrad.tasks.task import Task
 from asyncgrad.tasks.threads import in_thread
 from asyncgrad.tasks.tokenizer import Tokenizer, check_text
 
-Prompt: TypeAlias = str | Sequence[int] | Sequence[Mapping[str, Any]]
+type Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 
 COLDEST = 1e-6  # Lower temperatures would overflow, and give the greedy token anyway.
 

@@ -4,7 +4,7 @@ import os
 import threading
 from dataclasses import dataclass
 from io import BytesIO
-from typing import TYPE_CHECKING, Any, BinaryIO, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, BinaryIO, Self
 
 import numpy as np
 
@@ -16,8 +16,8 @@ from asyncgrad.ir.dtypes import U8, Array
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-ImageLike: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview | BinaryIO | Image | Array"
-Size: TypeAlias = tuple[int, int]  # Height and width.
+type ImageLike = str | os.PathLike[str] | bytes | bytearray | memoryview | BinaryIO | Image | Array
+type Size = tuple[int, int]  # Height and width.
 
 MAX_PIXELS = 80_000_000
 MAX_RESIZED = 4_000_000  # Above this, only the part that the crop keeps is resized.

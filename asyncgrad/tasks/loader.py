@@ -10,7 +10,7 @@ from functools import cached_property, partial
 from importlib import import_module
 from pathlib import Path
 from pkgutil import iter_modules
-from typing import Self, TypeAlias, TypedDict, TypeVar
+from typing import Self, TypedDict
 
 from asyncgrad.checkpoint.config import Config
 from asyncgrad.checkpoint.source import Checkpoint, Progress, find_checkpoint
@@ -29,9 +29,8 @@ from asyncgrad.tasks.progress import ProgressBars
 from asyncgrad.tasks.threads import in_thread
 from asyncgrad.tasks.tokenizer import Tokenizer
 
-T = TypeVar("T")
-Source: TypeAlias = str | os.PathLike[str]
-Architecture: TypeAlias = Callable[[Config], Module]
+type Source = str | os.PathLike[str]
+type Architecture = Callable[[Config], Module]
 
 logger = logging.getLogger("asyncgrad")
 
@@ -104,7 +103,7 @@ class Loader:
             self._progress = None
             logger.exception("the progress callback failed, and will not be called again")
 
-    async def read(self, reader: Callable[[Checkpoint], T]) -> T:
+    async def read[T](self, reader: Callable[[Checkpoint], T]) -> T:
         return await in_thread(partial(reader, self.checkpoint))
 
     @cached_property
@@ -127,7 +126,7 @@ class Loader:
         report = partial(self.report, "weights")
         await self.device.run(lambda _: load_module(module, found, self.device, self.dtype, report))
 
-    async def record(
+    async def record[T](
         self, sizes: Sequence[int], required: int, record: Callable[[int], Awaitable[T]]
     ) -> dict[int, T]:
         """On the device's thread: a capture for each size, so that no later call compiles anything.

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from functools import wraps
-from typing import Any, Protocol, Self, TypeVar
+from typing import Any, Protocol, Self
 
 import anyio
 
@@ -14,8 +14,6 @@ from asyncgrad.errors import (
     UsageError,
 )
 from asyncgrad.tasks.loader import Loader
-
-T = TypeVar("T")
 
 MAX_WAITING = 65536  # Unfinished calls to one model, unless `max_waiting` says otherwise.
 
@@ -37,7 +35,7 @@ def overloaded(limit: int) -> OverloadedError:
     )
 
 
-def _keeping_nothing(load: Callable[..., Awaitable[T]]) -> Callable[..., Awaitable[T]]:
+def _keeping_nothing[T](load: Callable[..., Awaitable[T]]) -> Callable[..., Awaitable[T]]:
     """The traceback of a failed load would hold its weights, just when the caller tries a smaller model."""
 
     @wraps(load)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from functools import partial
-from typing import Self, TypeAlias, Unpack, overload
+from typing import Self, Unpack, overload
 
 from asyncgrad.checkpoint.sentence import SentenceSettings
 from asyncgrad.errors import InputError, UnsupportedError
@@ -14,7 +14,7 @@ from asyncgrad.tasks.loader import Loader, LoadOptions, Source
 from asyncgrad.tasks.task import Task
 from asyncgrad.tasks.threads import in_thread
 
-Input: TypeAlias = str | Mapping[str, str]
+type Input = str | Mapping[str, str]
 
 MANY_LOGITS = 1000  # More are ranked on a thread.
 # Their weights have the names of a classifier's, and mean something else.

@@ -1,19 +1,16 @@
 """Blocking work, kept off the caller's event loop."""
 
 from collections.abc import Callable
-from typing import TypeVar
 
 import anyio.lowlevel
 import anyio.to_thread
-
-T = TypeVar("T")
 
 THREADS = 16  # For the blocking work of one event loop's calls.
 
 _limiter = anyio.lowlevel.RunVar[anyio.CapacityLimiter]("asyncgrad threads")
 
 
-async def in_thread(work: Callable[[], T]) -> T:
+async def in_thread[T](work: Callable[[], T]) -> T:
     """A cancelled caller returns at once, and the thread's result is dropped."""
     # Not anyio's default limiter: a web app's sync endpoints can hold all of that while they wait for us.
     if (limiter := _limiter.get(None)) is None:

@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from queue import SimpleQueue
 from threading import Thread
-from typing import TypeVar
 
 import numpy as np
 
@@ -21,8 +20,6 @@ from asyncgrad.runtime.backend import Backend, Call, DeviceInfo, Graph
 from asyncgrad.runtime.buffer import Buffer, BufferSpec
 from asyncgrad.runtime.compiler import Compiler
 from asyncgrad.runtime.worker import on_stop
-
-T = TypeVar("T")
 
 INFO = DeviceInfo("CPU", "NumPy", software=False)
 
@@ -118,7 +115,7 @@ class CPUBackend(Backend):
         self.check()
         self._jobs.put(job)
 
-    def request(self, job: Callable[[], T]) -> "asyncio.Future[T]":
+    def request[T](self, job: Callable[[], T]) -> "asyncio.Future[T]":
         outcome: Future[T] = Future()
 
         def run() -> None:

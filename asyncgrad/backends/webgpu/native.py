@@ -7,7 +7,7 @@ import ctypes
 import itertools
 import re
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import wgpu
@@ -16,7 +16,7 @@ from wgpu.backends.wgpu_native import _api, ffi, lib, lib_path, lib_version_info
 
 from asyncgrad.ir.dtypes import Array, DType
 
-Grid: TypeAlias = tuple[int, int, int]
+type Grid = tuple[int, int, int]
 
 checked = _api.libf  # Raises where `lib` would only log.
 NULL = ffi.NULL

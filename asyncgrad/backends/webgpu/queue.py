@@ -6,7 +6,7 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import wgpu
 
@@ -14,8 +14,6 @@ from asyncgrad.backends.webgpu import native
 from asyncgrad.errors import AsyncgradError, DeviceLostError, own_copy
 from asyncgrad.runtime.buffer import Buffer
 from asyncgrad.runtime.worker import ignore_outcome
-
-T = TypeVar("T")
 
 # How a wait is spent, by its age in seconds: spinning, then in short naps, then on the loop's timer.
 SPIN_UNTIL, NAP_UNTIL, NAP, TICK = 1e-3, 50e-3, 30e-6, 1e-3
@@ -66,7 +64,7 @@ class Queue:
                 raise error
             self.guarded(native.submit, self.device, commands)
 
-    def guarded(self, call: Callable[..., T], *args: Any) -> T:
+    def guarded[T](self, call: Callable[..., T], *args: Any) -> T:
         """Queued work is shared by every caller, so losing any of it fails the whole device."""
         try:
             return call(*args)
@@ -74,7 +72,7 @@ class Queue:
             self._on_lost(error := DeviceLostError(f"the GPU failed: {cause}"))
             raise error from cause
 
-    def wait(
+    def wait[T](
         self, start: Callable[[Callable[[bool], None]], None], then: Callable[[], T]
     ) -> "asyncio.Future[T]":
         """`start` asks wgpu for a callback. `then` runs after it, even if the future was cancelled."""

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from itertools import count
-from typing import TypeAlias
 
 from asyncgrad.device import Device
 from asyncgrad.engine.jit import placeholder
@@ -12,7 +11,7 @@ from asyncgrad.ir.node import MAX_ELEMENTS, Variable
 from asyncgrad.nn.paged import PAGE
 from asyncgrad.runtime.buffer import LASTING, Buffer
 
-Key: TypeAlias = tuple[int, tuple[int, ...]]  # The serial number of everything before a page, and its tokens.
+type Key = tuple[int, tuple[int, ...]]  # The serial number of everything before a page, and its tokens.
 
 FIRST_BYTES = 256 << 20
 POOL_SIZE = 3  # The slot of the variable that says how many pages the pools have.

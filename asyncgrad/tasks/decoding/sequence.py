@@ -4,7 +4,7 @@ import time
 from collections import deque
 from dataclasses import dataclass
 from math import inf
-from typing import Literal, NamedTuple, Protocol, TypeAlias
+from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from asyncgrad.ir.dtypes import U32, Array
 from asyncgrad.runtime.worker import Reply
 from asyncgrad.tasks.detokenizer import Detokenizer
 
-FinishReason: TypeAlias = Literal["stop", "length"]
+type FinishReason = Literal["stop", "length"]
 
 MAX_UNREAD = 64  # Pieces. A stream with this many is paused, until its reader has taken half.
 RESUME_AT = MAX_UNREAD // 2

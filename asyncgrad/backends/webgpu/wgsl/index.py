@@ -2,9 +2,8 @@
 
 from dataclasses import dataclass
 from math import gcd
-from typing import TypeAlias
 
-Term: TypeAlias = tuple[str, int, int]  # A u32 expression from 0 to a largest value, and its factor.
+type Term = tuple[str, int, int]  # A u32 expression from 0 to a largest value, and its factor.
 
 LANE_NAME = "lane"
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from itertools import product
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from asyncgrad.backends.webgpu.wgsl.products import Products
 from asyncgrad.backends.webgpu.wgsl.shader import ceil_div
@@ -92,7 +92,7 @@ class Split(NamedTuple):
         return max(count for count in range(1, max(most, 1) + 1) if not steps % count)
 
 
-Plan: TypeAlias = Tile | Split
+type Plan = Tile | Split
 
 TILES = [
     Tile(128, 64, 16, 8, 8),
