@@ -1,11 +1,18 @@
 import gc
 import sys
+import weakref
 
 import pytest
 
 from asyncgrad import Embedder, OutOfMemoryError
+from asyncgrad.runtime import gil
 from asyncgrad.runtime.gil import sharing_the_gil
 from tests.conftest import open_device
+
+
+@pytest.fixture(autouse=True)
+def as_in_a_new_process(monkeypatch):
+    monkeypatch.setattr(gil, "_ageings", 0)
 
 
 def test_the_collector_resumes_when_the_last_of_overlapping_pauses_ends():
@@ -33,6 +40,29 @@ def test_what_a_spell_builds_is_old_but_can_be_collected():
     with sharing_the_gil():
         built = [[]]
     assert any(each is built for each in gc.get_objects(generation=2))
+
+
+def test_repeated_spells_do_not_keep_the_apps_garbage():
+    class Cycle:
+        def __init__(self):
+            self.itself = self
+
+    gc.collect()
+    garbage = []
+    for _ in range(40):
+        with sharing_the_gil():
+            garbage.append(weakref.ref(Cycle()))
+        _ = [[] for _ in range(2 * gc.get_threshold()[0])]  # The app works on.
+    assert sum(each() is not None for each in garbage) <= gil.MOST_AGEINGS
+
+
+def test_an_interval_that_the_app_sets_meanwhile_stays():
+    usual = sys.getswitchinterval()
+    with sharing_the_gil():
+        sys.setswitchinterval(0.02)
+    chosen = sys.getswitchinterval()
+    sys.setswitchinterval(usual)
+    assert chosen == pytest.approx(0.02)
 
 
 def test_what_the_app_froze_stays_frozen():
