@@ -1,6 +1,7 @@
 """Whole models on the software adapter, with the plans, batch sizes and look-ahead that a GPU gets."""
 
 import asyncio
+from collections import deque
 
 import numpy as np
 import pytest
@@ -8,9 +9,11 @@ import pytest
 from asyncgrad import Embedder, Generator
 from asyncgrad.backends.webgpu.wgsl import choose
 from asyncgrad.backends.webgpu.wgsl.tiles import Tile
+from asyncgrad.runtime.worker import Reply
 from asyncgrad.tasks.decoding import sequence
 from tests.conftest import open_device
 from tests.references.stored import reference
+from tests.serving import PATIENCE
 from tests.text import CUT, DECODERS, ENCODERS, tiny
 
 
@@ -65,3 +68,16 @@ async def test_pieces_gather_only_while_another_token_is_under_way(tiny_llama, m
     assert "".join(pieces) == stream.result.text
     assert woken[0] == 2
     assert len(woken) < len(pieces) / 2 if penalty == 1 else len(woken) >= len(pieces) - 1
+
+
+async def test_a_gathered_piece_arrives_though_the_next_token_is_held_up():
+    class Digits:
+        stopped, push = False, str
+
+    request = sequence.Sequence([1], 9, sequence.Sampling(0, 1, 0, 1, 0), frozenset(), Digits(), None)
+    request.unread, request.pending = deque(), 3
+    request.accept(4)
+    request.waiter = Reply()
+    request.accept(5)
+    await asyncio.wait_for(request.waiter.wait(), PATIENCE)
+    assert list(request.unread) == ["4", "5"]

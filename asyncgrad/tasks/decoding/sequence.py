@@ -1,5 +1,6 @@
 """One request: its tokens so far, its pages, and the text that waits for its reader."""
 
+import asyncio
 import time
 from collections import deque
 from dataclasses import dataclass
@@ -64,6 +65,7 @@ class Sequence:
         self.unread: deque[str] | None = None  # Only a stream has one.
         self.waiter: Reply[None] | None = None
         self._woken = -inf
+        self._alarm: asyncio.TimerHandle | None = None
         self.outcome: Completion | Exception | None = None
         self.pages: list[int] = []
         self.fed = 0  # Tokens whose keys and values are in the pages, or will be before any later step runs.
@@ -110,6 +112,8 @@ class Sequence:
         self._emit(self._detokenizer.push(token))
         if self.unread and not self._can_gather(len(self.unread)):
             self._wake()
+        elif self.unread and not self._alarm:  # Other callers' work may hold the next token up.
+            self._alarm = asyncio.get_running_loop().call_later(2 * GATHER, self._wake)
         if self._detokenizer.stopped:
             return self._finish("stop")
         return self._finish("length") if len(self.tokens) >= self.max_length else None
@@ -136,5 +140,8 @@ class Sequence:
 
     def _wake(self) -> None:
         self._woken = time.perf_counter()
+        if self._alarm:
+            self._alarm.cancel()
+            self._alarm = None
         if waiter := self.waiter:
             waiter.set(None)
