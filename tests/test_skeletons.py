@@ -11,7 +11,7 @@ from asyncgrad import CompileError, Tensor
 from asyncgrad.backends.webgpu.wgsl import choose
 from asyncgrad.backends.webgpu.wgsl.tiles import Split, Tile
 from asyncgrad.engine.realize import read, realize
-from asyncgrad.functional import packed_attention, rms_norm
+from asyncgrad.functional import layer_norm, packed_attention, rms_norm
 from asyncgrad.ir.node import Op
 from asyncgrad.nn.precision import compressed
 from tests.conftest import open_device
@@ -28,6 +28,11 @@ STAGED = {"staged": lambda plan: isinstance(plan, Split) and plan.staged}
 
 def normal(*shape):
     return rng.standard_normal(shape).astype(np.float32)
+
+
+def declared_bytes(code):
+    arrays = re.findall(r"<workgroup>.*<(\w+), (\d+)>", code)
+    return sum({"f32": 4, "vec4f": 16}[kind] * int(count) for kind, count in arrays)
 
 
 async def with_random_plans(monkeypatch, kind, seed):
@@ -100,12 +105,24 @@ async def test_no_plan_declares_more_workgroup_memory_than_a_device_has(rows, de
     plans = choose.plans(kernel, compiler.target)
     largest = sorted(plans, key=lambda plan: plan.shared_floats)[-8:]
     for plan in largest:
-        arrays = re.findall(
-            r"<workgroup>.*<(\w+), (\d+)>", choose.get_kernel(kernel, compiler.target, plan).code
-        )
-        assert 0 < sum({"f32": 4, "vec4f": 16}[kind] * int(count) for kind, count in arrays) <= 16384
+        assert 0 < declared_bytes(choose.get_kernel(kernel, compiler.target, plan).code) <= 16384
     with pytest.raises(CompileError, match="workgroup memory, and this device has 4,096"):
         choose.get_kernel(kernel, compiler.target._replace(shared=4096), largest[-1])
+
+
+@pytest.mark.parametrize("depth", [1024, 2048, 3072])
+async def test_merged_products_share_the_workgroup_memory_of_their_norm(depth):
+    x, weights = normal(1, depth), [normal(8, depth) for _ in range(3)]
+    async with await open_device("webgpu") as device:
+        narrow = [await compressed(Tensor(weight, device=device), "int4").realize() for weight in weights]
+        normed = layer_norm(Tensor(x, device=device), eps=1e-6)
+        await device.run(lambda backend: realize([(normed @ weight.T).node for weight in narrow], backend))
+        compiler = device.backend.compiler
+    [kernel] = [kernel for kernel in compiler._cache if kernel.anchor.op is Op.MATMUL]
+    assert len(kernel.outputs) == 3 and len(kernel.find(Op.REDUCE)) == 2
+    target = compiler.target._replace(shared=16384, kind="DiscreteGPU")
+    for plan in sorted(choose.plans(kernel, target), key=lambda plan: plan.shared_floats)[-8:]:
+        assert declared_bytes(choose.get_kernel(kernel, target, plan).code) <= 16384
 
 
 @pytest.mark.parametrize("dtypes", [(np.float16, np.float16), (np.float16, ml_dtypes.bfloat16)])

@@ -168,10 +168,11 @@ def dequantized(shader: Shader, word: str, first: int, bits: int, scale: str) ->
     """The code from bit `first` of a word, less half its range, times an f16 scale.
 
     In a mantissa a code is a float already, with no slow conversion, and neighbours can share a shift.
-    From the mantissa's bit 8 up, the offset times the scale fits an f32, so the result is exact.
+    From the mantissa's bit 8 up, the offset times the scale fits an f32, so a fused fma is exact.
     """
-    at = 8 + (first - 8) % (15 // bits * bits)
-    if at != first:
-        word = shader.let(f"{word} {'<<' if at > first else '>>'} {abs(at - first)}u")
-    value = f"bitcast<f32>(({word} & {(2**bits - 1) << at:#x}u) | {(127 + 23 - at) << 23:#x}u)"
-    return f"fma({value}, {scale}, {shader.let(f'{scale} * -{2 ** (23 - at) + 2 ** (bits - 1)}.0')})"
+    lowest = 8 + (first - 8) % (15 // bits * bits)  # The bit of the mantissa where the code will start.
+    if lowest != first:
+        word = shader.let(f"{word} {'<<' if lowest > first else '>>'} {abs(lowest - first)}u")
+    mask, power = (2**bits - 1) << lowest, 23 - lowest
+    value = f"bitcast<f32>(({word} & {mask:#x}u) | {(127 + power) << 23:#x}u)"  # 2 ** power + the code.
+    return f"fma({value}, {scale}, {shader.let(f'{scale} * -{2**power + 2 ** (bits - 1)}.0')})"

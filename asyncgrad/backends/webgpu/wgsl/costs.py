@@ -13,6 +13,7 @@ from asyncgrad.backends.webgpu.wgsl.tiles import Plan, Split, Target, Tile
 
 REGISTERS = 65536  # Of one core, shared by the workgroups on it.
 SPARE_REGISTERS = 24  # Of a thread, for its indices.
+STAGED_LOADS, STAGED_WAIT = 0.5, 0.6  # What is left of each, once the row is in shared memory.
 
 
 def cost(plan: Plan, products: Products, target: Target) -> float:
@@ -44,9 +45,10 @@ def _direct(split: Split, products: Products, rows: int, cores: int) -> float:
     )
     lines = max(8 * products.packing / (split.lanes * split.run), 1)  # A narrow team wastes part of each.
     norm = products.has_norm * ceil_div(products.depth, 4 * split.threads)
-    loads = (0.5 if split.staged else split.rows * split.run / 4) + 0.85 * words * lines
+    loads = (STAGED_LOADS if split.staged else split.rows * split.run / 4) + 0.85 * words * lines
     issuing = each * (0.75 * results + loads) + 11 * results + 28 * norm
-    waiting = (680 * steps / batch + 5.7 * each * (split.rows + split.columns)) * (0.6 if split.staged else 1)
+    waiting = 680 * steps / batch + 5.7 * each * (split.rows + split.columns)
+    waiting *= STAGED_WAIT if split.staged else 1
     weights = products.depth * sum(products.blocks(1)) / products.packing / cores
     return 2400 + hypot(warps * issuing, waves * waiting, 0.41 * weights)
 

@@ -69,7 +69,8 @@ class Products:
         weights = views.layout(product.srcs[1])[0]
         bits = weights.arg if weights.op is Op.DEQUANTIZE else 8 * weights.dtype.itemsize
         self.packing: int = 128 // bits  # The weights in one 16-byte load.
-        self.has_norm = bool(kernel.find(Op.REDUCE))
+        self.reductions = len(kernel.find(Op.REDUCE))  # Those of a folded norm.
+        self.has_norm = self.reductions > 0
 
     def blocks(self, columns: int) -> list[int]:
         """For each branch, how many blocks of that many dot products one of its rows takes."""

@@ -55,7 +55,7 @@ def _width(reduction: Node) -> int:
 
 def reduce_rows(shader: KernelShader, row: Index, thread: Index, lanes: int) -> None:
     """Each run of `lanes` threads computes its row of every reduction, which the shader is then given."""
-    for node in shader.kernel.find(Op.REDUCE):
+    for place, node in enumerate(shader.kernel.find(Op.REDUCE)):
         src, name, dtype, width = node.srcs[0], node.arg, node.dtype, _width(node)
         chunks = Extent(src.shape[-1] // width)
         initial = arithmetic.constant(shader, ops.identity(name, dtype), dtype)
@@ -66,7 +66,8 @@ def reduce_rows(shader: KernelShader, row: Index, thread: Index, lanes: int) -> 
             with shader.within((column, chunks)):
                 shader.line(f"{total} = {arithmetic.apply(shader, name, dtype, width, total, value)};")
         own = fold(shader, name, dtype, [f"{total}.{lane}" for lane in "xyzw"] if width == 4 else [total])
-        result = across(shader, name, dtype, own, thread, lanes)
+        # The branches of a merged product each repeat this, and share the array by its name.
+        result = _across(shader, name, dtype, own, thread, lanes, f"reduction{place}")
         shader.given[node] = [arithmetic.narrowed(shader, result, dtype, 1)]
 
 
@@ -78,28 +79,26 @@ def fold(shader: KernelShader, name: str, dtype: DType, values: list[str], width
     return shader.snapshot(arithmetic.apply(shader, name, dtype, width, *halves))
 
 
-def across(
-    shader: KernelShader, name: str, dtype: DType, value: str, thread: Index, lanes: int, width: int = 1
+def _across(
+    shader: KernelShader, name: str, dtype: DType, value: str, thread: Index, lanes: int, shared: str
 ) -> str:
     """Combine a value over each run of `lanes` threads, all of which get the result."""
     if lanes == 1:
         return shader.snapshot(value)
-    shared = shader.shared(widened(scalar_type(dtype), width), thread.largest + 1)
+    shader.shared(scalar_type(dtype), thread.largest + 1, shared)
     shader.line(f"{shared}[thread] = {value};")
     shader.barrier()
     parts = lanes if lanes <= FAN_IN else ceil_div(lanes, max(isqrt(lanes), 8))
     if parts < lanes:  # The first few threads each combine a column of the others, in their own place.
-        lane, nothing = (
-            shader.named(thread % lanes),
-            arithmetic.constant(shader, ops.identity(name, dtype), dtype),
-        )
+        lane = shader.named(thread % lanes)
+        nothing = arithmetic.constant(shader, ops.identity(name, dtype), dtype)
         with shader.within((lane, Extent(parts))):
             column = [f"{shared}[{thread + step}]" for step in range(0, lanes - parts + 1, parts)]
             if lanes % parts:
-                column.append(last := shader.var(f"{widened(scalar_type(dtype), width)}({nothing})"))
+                column.append(last := shader.var(f"{scalar_type(dtype)}({nothing})"))
                 with shader.within((lane, Extent(lanes % parts))):
                     shader.line(f"{last} = {shared}[{thread + lanes // parts * parts}];")
-            shader.line(f"{shared}[thread] = {fold(shader, name, dtype, column, width)};")
+            shader.line(f"{shared}[thread] = {fold(shader, name, dtype, column)};")
         shader.barrier()
     first = shader.named(thread // lanes * lanes)
-    return fold(shader, name, dtype, [f"{shared}[{first + place}]" for place in range(parts)], width)
+    return fold(shader, name, dtype, [f"{shared}[{first + place}]" for place in range(parts)])

@@ -8,7 +8,6 @@ from asyncgrad.backends.webgpu.wgsl.products import Products
 from asyncgrad.backends.webgpu.wgsl.shader import ceil_div
 
 SKELETON_VERSION = 2  # Raise it when a change to the skeletons outdates what users have tuned.
-NORM_BYTES = 4096  # Shared memory for the reductions of a folded norm.
 PARTS = (2, 3, 4, 6, 8, 9, 12, 16)
 MAX_SCRATCH = 16 << 20
 LONG_RUN = 32  # Quantised weights that share a scale.
@@ -108,9 +107,13 @@ TILES = [
 
 def candidates(products: Products, target: Target) -> list[Plan]:
     """Every plan that can run a kernel."""
-    room = target.shared - NORM_BYTES * products.has_norm
+
+    def fits(plan: Plan) -> bool:
+        floats = plan.shared_floats + products.reductions * plan.threads
+        return plan.threads <= target.threads and 4 * floats <= target.shared
+
     plans: list[Plan] = [*_splits(products), *_tiles(products, target)]
-    return [plan for plan in plans if plan.threads <= target.threads and plan.shared_floats * 4 <= room]
+    return list(filter(fits, plans))
 
 
 def _tiles(products: Products, target: Target) -> Iterator[Tile]:
@@ -134,9 +137,9 @@ def _splits(products: Products) -> Iterator[Split]:
         exact = [lanes for lanes in range(4, 129) if not chunks % lanes]
         choices = exact if len(exact) > 1 else [1 << bits for bits in range(7) if 1 << bits <= chunks]
         for lanes, (rows, columns), threads in product(choices, blocks, (64, 128, 256)):
-            teams, staged = threads // lanes, ceil_div(chunks, lanes) * lanes * run if run == LONG_RUN else 0
-            shared_enough = not staged or (
-                teams >= 4 and threads > 64
-            )  # Or staging costs more than it saves.
-            if columns >= products.sides and rows < 2 * count and teams and shared_enough:
+            teams = threads // lanes
+            staged = ceil_div(chunks, lanes) * lanes * run if run == LONG_RUN else 0
+            if staged and (teams < 4 or threads == 64):
+                continue  # Too few share the staged row to repay copying it.
+            if columns >= products.sides and rows < 2 * count and teams:
                 yield Split(lanes, teams, rows, columns, run, staged)

@@ -181,7 +181,7 @@ class KernelShader(Shader):
         word, place, group = index // (32 // bits), index % (32 // bits), index // (node.size // scales.size)
         if word.stride or group.stride:
             raise Scattered
-        start = place.lane(0) + -place.constant
+        start = Index(place.lane(0).terms)
         codes, scale = (self.value(src, self.named(at)) for src, at in ((packed, word), (scales, group)))
         codes = self.let(f"{codes} >> {(start * bits).operand}") if start.terms else codes
         lanes = [
