@@ -85,10 +85,12 @@ class Crowd:
 
 
 @pytest.mark.parametrize("operations", [150, pytest.param(10_000, marks=pytest.mark.large)])
+@pytest.mark.parametrize(("backend_name", "as_gpu"), [("cpu", False), ("webgpu", False), ("webgpu", True)])
 async def test_every_answer_equals_the_serial_one_and_memory_returns(
-    operations, backend_name, tiny_bert, tiny_llama
+    operations, backend_name, as_gpu, tiny_bert, tiny_llama
 ):
     device = await open_device(backend_name, memory_limit=64 << 20)
+    device.backend.is_gpu |= as_gpu  # Larger steps, and more of them under way.
     embedder = await Embedder.load(tiny_bert, device=device)
     llms = [await Generator.load(tiny_llama, device=device) for _ in range(2)]
     await leave_only(device, 24 * PAGE_BYTES)
