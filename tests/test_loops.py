@@ -168,7 +168,53 @@ def test_a_process_exits_cleanly_with_unclosed_models_at_work(script):
     assert printed == ["False"]
 
 
+def test_an_app_in_another_thread_goes_on_after_the_main_one_returns(script):
+    printed = script("""
+        import threading
+        import numpy as np
+        from asyncgrad import Tensor
+        async def main():
+            late, ones = await Embedder.load(bert, device=name), np.ones((1024, 256), np.float32)
+            print((await late.embed(["a b c " * 5] * 500)).shape[0])
+            print((await (Tensor(ones, device=name) * 3).numpy() == 3).all())
+        threading.Thread(target=lambda: threading.main_thread().join() or asyncio.run(main())).start()
+    """)
+    assert printed == ["500", "True"]
+
+
+def test_an_exit_waits_for_the_cpu_kernel_that_is_running(script):
+    """BLAS frees its memory at exit, which crashes a thread that is still using it."""
+    printed = script("""
+        import threading, time
+        from asyncgrad import Tensor
+        from asyncgrad.backends.cpu import routines
+        from asyncgrad.runtime import worker
+        worker.EXIT_GRACE, began = 0.1 if name == "cpu" else 0.5, threading.Event()
+        routines.matmul = lambda a, b: began.set() or time.sleep(1) or print("finished") or a @ b
+        async def main():
+            x = Tensor([[1.0, 2.0], [3.0, 4.0]], device="cpu")
+            product = asyncio.create_task((x @ x).numpy())
+            await asyncio.to_thread(began.wait)
+        asyncio.run(main())
+    """)
+    assert printed == ["finished"]
+
+
 if hasattr(os, "fork"):
+
+    def test_a_child_forked_during_a_shared_kernel_has_all_of_blas(script):
+        printed = script("""
+            from threadpoolctl import threadpool_info, threadpool_limits
+            from asyncgrad.backends.cpu.blocks import team
+            def fork(rows):
+                if not os.fork():
+                    print(threadpool_info()[0]["num_threads"], flush=True)
+                    os._exit(0)
+                os.wait()
+            threadpool_limits(3)
+            team().share(fork, [slice(1)])
+        """)
+        assert printed == ["3"]
 
     def test_a_forked_child_is_refused_at_once_and_the_parent_goes_on(script, backend_name):
         printed = script("""

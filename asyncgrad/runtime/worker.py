@@ -22,11 +22,13 @@ import anyio._backends._asyncio  # Or the first call would import it, and hold u
 import anyio.lowlevel
 
 from asyncgrad.errors import ClosedError, UsageError
+from asyncgrad.runtime.executor import Executor
 
-EXIT_GRACE = 3.0  # Seconds that the interpreter's exit waits for a kernel that is already running.
+EXIT_GRACE = 3.0  # Seconds that the interpreter's exit waits for a device, whose driver may hang.
 
 _local = threading.local()
 _serving: dict[threading.Thread, Callable[[], None]] = {}  # Each worker's thread, and what stops it.
+_unhurried = weakref.WeakSet[threading.Thread]()
 
 
 class Inbox:
@@ -102,6 +104,7 @@ class Worker:
 
     def __init__(self, name: str) -> None:
         self._loop = asyncio.SelectorEventLoop()  # Not the app's choice of loop: uvloop's timers are coarse.
+        self._loop.set_default_executor(Executor(thread_name_prefix=name))
         self._inbox = Inbox(self._loop)
         self._pid = os.getpid()
         self._calls: set[asyncio.Task[Any]] = set()
@@ -170,8 +173,13 @@ def ignore_outcome(future: "asyncio.Future[Any]") -> None:
         future.exception()
 
 
-def on_stop(cleanup: Callable[[], Awaitable[None]]) -> None:
-    """On a worker's thread: await `cleanup()` when the worker is dropped, or the interpreter exits."""
+def on_stop(cleanup: Callable[[], Awaitable[None]], *, always_ends: bool = False) -> None:
+    """On a worker's thread: await `cleanup()` when the worker is dropped, or the interpreter exits.
+
+    If it `always_ends`, the exit waits for it however long it takes.
+    """
+    if always_ends:
+        _unhurried.add(threading.current_thread())
     vars(_local).setdefault("cleanups", []).append(cleanup)
 
 
@@ -200,4 +208,4 @@ def _stop_all() -> None:
     for stop in serving.values():
         stop()
     for thread in serving:
-        thread.join(max(deadline - time.monotonic(), 0))
+        thread.join(None if thread in _unhurried else max(deadline - time.monotonic(), 0))

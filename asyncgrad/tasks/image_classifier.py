@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, Self, Unpack, overload
 
 import numpy as np
@@ -13,6 +12,7 @@ from asyncgrad.errors import InputError, own_copy
 from asyncgrad.ir.dtypes import F32, U8, Array
 from asyncgrad.ir.node import MAX_ELEMENTS, Op, Variable, toposort
 from asyncgrad.runtime.backend import Backend
+from asyncgrad.runtime.executor import Executor
 from asyncgrad.tasks.batcher import Batcher
 from asyncgrad.tasks.encoding import as_list
 from asyncgrad.tasks.images import ImageLike, Preprocessor
@@ -134,7 +134,7 @@ class ImageJob:
     def prepare(self, items: Sequence[object], options: Sequence[None]) -> list[Pixels | Exception]:
         if len(items) == 1 or self.is_quick(items):
             return list(map(self._prepare, items))
-        with ThreadPoolExecutor(DECODERS, "asyncgrad-image") as pool:
+        with Executor(DECODERS, "asyncgrad-image") as pool:
             return list(pool.map(self._prepare, items))
 
     def _prepare(self, item: object) -> Pixels | Exception:

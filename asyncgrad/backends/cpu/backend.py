@@ -106,7 +106,7 @@ class CPUBackend(Backend):
         # An executor's threads would hold up the interpreter's exit until their queue is empty.
         self._thread = Thread(target=_work, args=(self._jobs,), name="asyncgrad numpy", daemon=True)
         self._thread.start()
-        on_stop(self.stop)
+        on_stop(self.stop, always_ends=True)
 
     def itemsize(self, dtype: DType) -> int:
         return stored_dtype(dtype).itemsize

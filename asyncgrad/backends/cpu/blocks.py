@@ -2,7 +2,8 @@
 
 import os
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import wait
+from contextlib import ExitStack
 from functools import cache
 from itertools import pairwise
 from threading import Lock
@@ -13,16 +14,20 @@ from threadpoolctl import ThreadpoolController
 from asyncgrad.ir.dtypes import Array
 from asyncgrad.ir.kernel import Kernel
 from asyncgrad.ir.node import Node, Op
+from asyncgrad.runtime.executor import Executor
 
 # Threads pass the GIL on at each NumPy call, so the cheaper a kernel's calls, the fewer of them it can use.
-MOST_THREADS = {Op.MATMUL: 16, Op.ATTENTION: 8}
+THREADS_BY_OP = {Op.MATMUL: 16, Op.ATTENTION: 8}
 OTHER_THREADS = 4
 FEWEST_ROWS, ROWS_EACH = 768, 192  # Each thread reads all the weights.
 FEWEST_ELEMENTS = 1 << 18
 
 
 def rowwise_tail(kernel: Kernel) -> set[int]:
-    """The last steps of a kernel, if each of their rows needs only that row of the steps before."""
+    """The last steps of a kernel, if each of their rows needs only that row of the steps before.
+
+    With none, the kernel must run whole.
+    """
     tail, needed_whole, first = set(), set[int](), kernel.outputs[0]
     for place, node in reversed(list(enumerate(kernel.nodes))):
         srcs, whole = kernel.steps[place].srcs, whole_sources(node)
@@ -60,12 +65,13 @@ class Team:
     def __init__(self) -> None:
         self._blas = ThreadpoolController().select(user_api="blas")
         self.size: int = min([library["num_threads"] for library in self._blas.info()], default=1)
-        self._threads = ThreadPoolExecutor(self.size, "asyncgrad numpy")
+        self._threads = Executor(self.size, "asyncgrad numpy")
         self._turn = Lock()  # BLAS may have one setting for the whole process.
+        self._held = ExitStack()
 
     def blocks(self, kernel: Kernel, output: Array) -> list[slice]:
         """The rows for each thread, or none if the kernel is better run whole."""
-        count = min(self.size, MOST_THREADS.get(kernel.anchor.op, OTHER_THREADS))
+        count = min(self.size, THREADS_BY_OP.get(kernel.anchor.op, OTHER_THREADS))
         if count == 1 or output.size < FEWEST_ELEMENTS or len(output) < max(FEWEST_ROWS, ROWS_EACH * count):
             return []
         return [slice(*ends) for ends in pairwise(len(output) * part // count for part in range(count + 1))]
@@ -78,13 +84,25 @@ class Team:
                 self._blas.limit(limits=1)  # Some builds have a setting for each thread.
                 work(rows)
 
-        with self._turn, self._blas.limit(limits=1):
+        with self._turn, self._held:
+            self._held.enter_context(self._blas.limit(limits=1))
             wait(running := [self._threads.submit(run, rows) for rows in blocks])
         for block in running:
             block.result()
 
+    def release_blas(self) -> None:
+        self._held.close()
+
 
 team = cache(Team)
 
-if hasattr(os, "register_at_fork"):  # A child has none of its parent's threads.
-    os.register_at_fork(after_in_child=team.cache_clear)
+
+def _disband_in_child() -> None:
+    """A child has none of its parent's threads, so a kernel that they were sharing never ends there."""
+    if team.cache_info().currsize:
+        team().release_blas()
+    team.cache_clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disband_in_child)

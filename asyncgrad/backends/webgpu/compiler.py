@@ -3,7 +3,6 @@
 import asyncio
 import os
 from collections.abc import Awaitable, Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +18,7 @@ from asyncgrad.errors import CompileError
 from asyncgrad.ir.kernel import Kernel
 from asyncgrad.ir.node import Op
 from asyncgrad.runtime.compiler import Compiler, Program
+from asyncgrad.runtime.executor import Executor
 
 
 @dataclass
@@ -34,7 +34,7 @@ class WebGPUCompiler(Compiler):
         info = device.adapter.info
         super().__init__(f"{info['device']} {info['backend_type']} {info['description']}")
         self.device, self.target = device, target
-        self._threads = ThreadPoolExecutor(min(os.cpu_count() or 1, 16), "asyncgrad compiler")
+        self._threads = Executor(min(os.cpu_count() or 1, 16), "asyncgrad compiler")
         self.tuner: Callable[[Kernel], Awaitable[Plan]] | None = None
         self.winners = asyncio.get_running_loop().run_in_executor(self._threads, Winners, self.cachekey)
 

@@ -1,0 +1,33 @@
+"""Threads for a device's blocking work."""
+
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from threading import Thread
+
+
+class Executor(ThreadPoolExecutor):
+    """Python closes every executor once the main thread returns, though an app may live on in others."""
+
+    _closed = False  # By its owner.
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        self._closed = True
+        super().shutdown(wait, cancel_futures=cancel_futures)
+
+    def submit[**P, T](self, work: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
+        try:
+            return super().submit(work, *args, **kwargs)
+        except RuntimeError as error:
+            if self._closed or "shutdown" not in str(error):
+                raise
+        future: Future[T] = Future()
+
+        def run() -> None:
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(work(*args, **kwargs))
+                except BaseException as error:
+                    future.set_exception(error)
+
+        Thread(target=run, daemon=False).start()
+        return future
