@@ -6,6 +6,9 @@ import pytest
 from serving import save_bert, save_llama
 
 from asyncgrad import Device, Embedder, Generator
+from asyncgrad.checkpoint.hub import cap_timeouts
+
+cap_timeouts()  # Some tests call huggingface_hub themselves.
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -125,6 +125,12 @@ def test_a_cached_model_sends_no_request(hub):
     assert hub.requests == []
 
 
+@pytest.mark.parametrize("name", ["HF_HUB_ETAG_TIMEOUT", "HF_HUB_DOWNLOAD_TIMEOUT"])
+def test_a_timeout_of_decades_does_not_stop_a_download(hub, monkeypatch, name):
+    monkeypatch.setattr(constants, name, 1_500_000_000)
+    assert (find_checkpoint(NAME).folder / "model.safetensors").read_bytes() == MODEL["model.safetensors"]
+
+
 def test_a_snapshot_from_huggingface_hub_sends_no_request(hub, tmp_path):
     folder = snapshot_download(NAME, revision=FIRST, cache_dir=tmp_path)
     hub.requests.clear()

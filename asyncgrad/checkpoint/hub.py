@@ -29,6 +29,7 @@ SETTINGS = re.compile(
 )
 VOCABULARIES = ("vocab.txt", "vocab.json", "merges.txt")
 PARALLEL_DOWNLOADS = 8
+LONGEST_TIMEOUT = 2**31 // 1000  # Seconds, about 24 days: the most that epoll can wait.
 
 log = logging.getLogger("asyncgrad")
 
@@ -42,6 +43,14 @@ def cache_folder() -> Path:
     home = os.getenv("HF_HOME", os.path.join(os.getenv("XDG_CACHE_HOME", "~/.cache"), "huggingface"))
     cache = os.getenv("HF_HUB_CACHE", os.getenv("HUGGINGFACE_HUB_CACHE", os.path.join(home, "hub")))
     return Path(os.path.expandvars(os.path.expanduser(cache)))
+
+
+def cap_timeouts() -> None:
+    """Users of mirrors set these to decades, to mean no limit, and httpcore2 then fails to connect."""
+    from huggingface_hub import constants
+
+    for name in ("HF_HUB_ETAG_TIMEOUT", "HF_HUB_DOWNLOAD_TIMEOUT"):
+        setattr(constants, name, min(getattr(constants, name), LONGEST_TIMEOUT))
 
 
 class HubModel:
@@ -61,6 +70,7 @@ class HubModel:
         listing = None if refresh else self._cached_listing(commit)
         if listing and not _missing(listing, folder):
             return folder
+        cap_timeouts()
         with Transfer(progress, cancelled) as transfer:
             if listing is None:
                 try:
