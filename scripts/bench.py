@@ -1,6 +1,6 @@
 """Times asyncgrad beside ONNX Runtime's WebGPU provider, and checks both against transformers.
 
-Needs: pip install torch transformers pillow matplotlib onnx onnxruntime onnxruntime-ep-webgpu
+Needs: pip install ".[all]" torch transformers matplotlib onnx onnxruntime onnxruntime-ep-webgpu
 The exit status is 1 if a job fails or a result is wrong. A missed target only shows in the table.
 On lavapipe, the peer's attention is wrong from 32 tokens up, so some of its own checks fail there.
 """

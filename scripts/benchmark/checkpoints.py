@@ -9,12 +9,16 @@ import torch
 import transformers
 from huggingface_hub import hf_hub_download
 
+from asyncgrad.checkpoint.hub import cap_timeouts
+
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 MINILM, SMOLLM = "sentence-transformers/all-MiniLM-L6-v2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 RESNET, VIT, WHISPER = "microsoft/resnet-50", "google/vit-base-patch16-224", "openai/whisper-tiny"
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 TOKENIZER = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")
 FILES = {  # besides config.json
     MINILM: (*TOKENIZER, "modules.json", "sentence_bert_config.json", "1_Pooling/config.json"),
+    RERANKER: TOKENIZER,
     SMOLLM: (*TOKENIZER, "generation_config.json"),
     RESNET: ("preprocessor_config.json",),
     VIT: ("preprocessor_config.json",),
@@ -24,6 +28,8 @@ FILES = {  # besides config.json
 MODELS = {
     "minilm": (MINILM, "BertModel"),
     "bert-base": (MINILM, "BertModel"),
+    "reranker": (RERANKER, "BertForSequenceClassification"),
+    "classifier": (RERANKER, "BertForSequenceClassification"),
     "135m": (SMOLLM, "LlamaForCausalLM"),
     "1b": (SMOLLM, "LlamaForCausalLM"),
     "resnet": (RESNET, "ResNetForImageClassification"),
@@ -32,6 +38,7 @@ MODELS = {
 }
 SHAPES: dict[str, dict[str, Any]] = {
     "bert-base": {"hidden_size": 768, "intermediate_size": 3072, "num_hidden_layers": 12},
+    "classifier": {"num_labels": 3},
     "1b": {  # Llama-3.2-1B
         "hidden_size": 2048,
         "intermediate_size": 8192,
@@ -52,6 +59,7 @@ TRANSCRIPT_TOKENS = 96  # about what 30 seconds of speech come to
 
 def fetch(source: str, tokenizers: Path) -> Path:
     """The folder of a model's settings and tokenizer. Only missing files are downloaded."""
+    cap_timeouts()
     folder = tokenizers / source.split("/")[1]
     for name in ("config.json", *FILES[source]):
         if not (path := folder / name).exists():

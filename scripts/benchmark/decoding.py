@@ -4,8 +4,6 @@ import time
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 import asyncgrad
 
 from . import checkpoints, reference
@@ -56,15 +54,15 @@ async def decode(bench: Bench, model: str, dtype: str | None = None) -> Rows:
     yield row
 
 
-async def prefill(bench: Bench) -> Rows:
-    folder = bench.checkpoint("135m")
-    async with await bench.load(asyncgrad.Generator, "135m") as llm:
+async def prefill(bench: Bench, model: str) -> Rows:
+    folder = bench.checkpoint(model)
+    async with await bench.load(asyncgrad.Generator, model) as llm:
         for length in bench.size(512, 32), bench.size(2048, 96):
             ours, prompt = Decoding(bench, llm, length, count=1), bench.ids(length)
             check = partial(reference.check_greedy, folder, prompt, dtype=None)
-            name, workload = f"Prefill 135M, {length:,} tokens", ("prefill", folder, prompt)
+            name, workload = f"Prefill {TITLES[model]}, {length:,} tokens", ("prefill", folder, prompt)
             row = await bench.versus_peer(name, self_timed(ours.run), None, workload, check)
-            row.checks.insert(0, ours.check("135m"))
+            row.checks.insert(0, ours.check(model))
             row.target = 2
             row.pytorch = await bench.pytorch(folder, partial(reference.generate, prompt=prompt, count=1))
             yield row
@@ -84,11 +82,13 @@ async def long_context(bench: Bench) -> Rows:
 
 async def sampling(bench: Bench) -> Rows:
     settings = {"temperature": 0.8, "top_p": 0.9}
-    async with await bench.load(asyncgrad.Generator, "135m") as llm:
-        sampled, greedy = Decoding(bench, llm, seed=0, **settings), Decoding(bench, llm)
-        samples = await bench.race(self_timed(sampled.run), self_timed(greedy.run))
-    check = reference.check_nucleus(bench.checkpoint("135m"), sampled.prompt, sampled.tokens, **settings)
-    yield Row("Decode 135M with top-p, a token", *samples, "greedy", target=1 / 1.15, checks=[check])
+    for model in "135m", "1b":
+        async with await bench.load(asyncgrad.Generator, model) as llm:
+            sampled, greedy = Decoding(bench, llm, seed=0, **settings), Decoding(bench, llm)
+            samples = await bench.race(self_timed(sampled.run), self_timed(greedy.run))
+        check = reference.check_nucleus(bench.checkpoint(model), sampled.prompt, sampled.tokens, **settings)
+        name = f"Decode {TITLES[model]} with top-p, a token"
+        yield Row(name, *samples, "greedy", target=1 / 1.15, checks=[check])
 
 
 async def int4(bench: Bench) -> Rows:
@@ -101,21 +101,21 @@ async def int4(bench: Bench) -> Rows:
     yield Row("Decode 1B, a token, int4", *samples, "float16", target=1.4, checks=[ours.check("1b", "int4")])
 
 
+def check_transcript(actual: str, expected: str) -> Check:
+    words, right = actual.split(), expected.split()
+    return Check(words == right != [], f"{sum(map(str.__eq__, words, right))}/{len(right)} words equal")
+
+
 async def whisper(bench: Bench) -> Rows:
     """The peer has no fused graph for Whisper here, so the rival is transformers."""
-    folder, audio = bench.checkpoint("whisper"), bench.rng.normal(0, 0.1, 25 * 16_000).astype(np.float32)
-    theirs = partial(reference.transcribe, folder=folder, audio=audio)
-    exact = partial(theirs, reference.model(folder))
+    folder, rival = bench.checkpoint("whisper"), f"PyTorch {checkpoints.DEVICE.upper()} f32"
     async with await bench.load(asyncgrad.Transcriber, "whisper") as transcriber:
-        call = partial(transcriber.transcribe, audio, language="en")
-        samples = await bench.race(timed(call), blocking(exact))
-        words, expected = (await call()).text.split(), exact().split()
-    check = Check(
-        words == expected != [], f"{sum(map(str.__eq__, words, expected))}/{len(expected)} words equal"
-    )
-    yield Row(
-        "Whisper tiny, 25 s of audio", *samples, f"PyTorch {checkpoints.DEVICE.upper()} f32", checks=[check]
-    )
+        for seconds in 3, 25:
+            call = partial(transcriber.transcribe, audio := bench.audio(seconds), language="en")
+            theirs = partial(reference.transcribe, reference.model(folder), folder, audio)
+            samples = await bench.race(timed(call), blocking(theirs))
+            check = check_transcript((await call()).text, theirs())
+            yield Row(f"Whisper tiny, {seconds} s of audio", *samples, rival, checks=[check])
 
 
 async def on_cpu(bench: Bench) -> Rows:

@@ -65,7 +65,7 @@ async def corpus(bench: Bench) -> Rows:
 def check_labels(results: list[Any], logits: Array) -> Check:
     """Compares the best scores as logits, in which an error is the same size for every label."""
     expected = np.sort(logits - np.logaddexp.reduce(logits, axis=1, keepdims=True))[:, :-6:-1]
-    actual = np.log([[label.score for label in labels] for labels in results])
+    actual = np.log([[score for _, score in labels] for labels in results])
     return reference.check_close(actual, expected, None, np.abs(logits).max())
 
 

@@ -24,7 +24,8 @@ class Graph:
     def __init__(self, folder: Path, dtype: str) -> None:
         self.config = json.loads((folder / "config.json").read_text())
         self.file = safe_open(folder / "model.safetensors", "numpy")
-        self.dtype = dtype
+        self.names, self.dtype = set(self.file.keys()), dtype
+        self.classifies = "classifier.weight" in self.names
         self.home = folder.with_name(f"{folder.name}-onnx-{dtype}")
         self.home.mkdir(exist_ok=True)
         self.nodes: list[onnx.NodeProto] = []
@@ -48,7 +49,8 @@ class Graph:
         return name
 
     def read(self, name: str) -> Array:
-        return np.asarray(self.file.get_tensor(name))
+        """A classifier keeps its encoder's weights under a prefix."""
+        return np.asarray(self.file.get_tensor(name if name in self.names else f"bert.{name}"))
 
     def derived(self, name: str, make: Callable[[], Array]) -> str:
         def convert() -> onnx.TensorProto:
@@ -167,7 +169,7 @@ def skip_norm(g: Graph, x: str, dense: str, residual: str, norm: str, keep_sum: 
 
 
 def bert(g: Graph, shape: tuple[int, int] | None) -> Path:
-    """Mean-pooled states. With no shape, it takes padded batches of any size, and their mask."""
+    """Mean-pooled states, or logits. With no shape, it takes padded batches of any size, and their mask."""
     size: Shape = shape or ("batch", "length")
     words = g.op("Gather", g.weight("embeddings.word_embeddings.weight"), g.input("ids", size, "int32"))
     places = (
@@ -181,6 +183,9 @@ def bert(g: Graph, shape: tuple[int, int] | None) -> Path:
         keys, queries = (g.op("Unsqueeze", keep, g.constant([axis], "int64")) for axis in (1, 3))
         mask = g.op("Mul", g.op("Sub", keys, g.constant(1)), g.op("Mul", queries, g.constant(1e4)))
     x = g.op("Add", words, positions)
+    if g.classifies:  # The positions hold the first type already.
+        types = g.read("embeddings.token_type_embeddings.weight")
+        x = g.op("Add", x, g.op("Gather", g.constant(types - types[0]), g.input("types", size, "int32")))
     x = g.op("LayerNormalization", x, *g.affine("embeddings.LayerNorm"), epsilon=g.config["layer_norm_eps"])
     for index in range(g.config["num_hidden_layers"]):
         at = f"encoder.layer.{index}"
@@ -188,6 +193,11 @@ def bert(g: Graph, shape: tuple[int, int] | None) -> Path:
         [x] = skip_norm(g, mixed, f"{at}.attention.output.dense", x, f"{at}.attention.output.LayerNorm")
         wide = expand(g, x, f"{at}.intermediate.dense")
         [x] = skip_norm(g, wide, f"{at}.output.dense", x, f"{at}.output.LayerNorm")
+    if g.classifies:
+        first = g.op("Gather", x, g.constant(0, "int32"), axis=1)
+        x = g.op("Gemm", first, *g.affine("pooler.dense"), transB=1)
+        logits = g.op("Gemm", g.op("Tanh", x), *g.affine("classifier"), transB=1)
+        return g.save(logits, (size[0], len(g.config["id2label"])))
     pooled = g.op("ReduceMean", x, axes=[1]) if shape else g.op("MatMul", keep, x)
     return g.save(pooled, (size[0], 1, g.config["hidden_size"]))
 

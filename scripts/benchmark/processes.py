@@ -1,11 +1,10 @@
-"""Jobs that start a process: start-up, the command line, the heartbeat and weight streaming."""
+"""Jobs that start a process: start-up, the heartbeat and weight streaming."""
 
 import asyncio
 import json
 import os
 import sys
 import time
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +14,8 @@ import asyncgrad
 
 from . import reference
 from .context import TITLES, Bench, Rows
-from .encoding import batch, check_corpus
-from .timing import Check, Row, elapsed
+from .encoding import batch
+from .timing import Check, Row
 
 TASKS = {"minilm": "Embedder", "135m": "Generator"}
 
@@ -73,34 +72,6 @@ async def startup(bench: Bench) -> Rows:
         yield Row(
             f"{TITLES[model]}, process start to first result", samples[1:], at_most=limit, checks=[check]
         )
-
-
-async def cli(bench: Bench) -> Rows:
-    def command(verb: str, model: str, *arguments: object) -> Any:
-        options = "--model", bench.checkpoint(model), "--device", bench.device
-        return partial(python, "-m", "asyncgrad", verb, *options, *arguments)
-
-    lines, vectors = bench.work / "lines.txt", bench.work / "vectors.npy"
-    lines.write_text("".join(f"{text}\n" for text in bench.sentences), encoding="utf-8")
-    vectors.unlink(missing_ok=True)
-    embed = command("embed", "minilm", "--input", lines, "--output", vectors)
-    await embed()
-    name = f"asyncgrad embed, {len(bench.sentences):,} lines"
-    yield Row(name, [await elapsed(embed)], checks=[check_corpus(bench, np.load(vectors))])
-
-    folder, question, count = bench.checkpoint("135m"), "Why is the sky blue?", bench.size(128, 6)
-    generate = command("generate", "135m", "--max-tokens", count, question)
-    text, tokenizer = (await generate()).strip(), reference.tokenizer(folder)
-    chat = tokenizer.apply_chat_template([{"role": "user", "content": question}], add_generation_prompt=True)
-    # Only text comes back, so the check is of its start, as a reply or as a plain continuation.
-    starts = [
-        tokenizer.decode(
-            reference.generate(reference.model(folder), ids["input_ids"], 6), skip_special_tokens=True
-        )
-        for ids in (chat, tokenizer(question))
-    ]
-    check = Check(text.startswith(tuple(start.strip() for start in starts)), "text of the first 6 tokens")
-    yield Row(f"asyncgrad generate, 135M, {count} tokens", [await elapsed(generate)], checks=[check])
 
 
 async def heartbeat(bench: Bench, device: str | None = None) -> Rows:

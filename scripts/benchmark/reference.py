@@ -18,8 +18,8 @@ torch.set_grad_enabled(False)
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
 
-# By the dtype under test: the error allowed in unit vectors and in logits, as a share of the largest...
-ERROR = {None: 1e-4, "float16": 2e-2}
+# By the dtype under test: the error allowed in unit vectors, and in logits as a share of the largest...
+VECTOR_ERROR, LOGIT_ERROR = {None: 1e-4, "float16": 2e-3}, {None: 1e-4, "float16": 2e-2}
 # ...and how far below the best logit a greedy token may lie, in units of the logits' spread.
 # A token picked at random lies about 4 below.
 SHORTFALL = {None: 1e-3, "float16": 0.1, "int4": 2.5}
@@ -45,8 +45,20 @@ def embed(net: Any, ids: list[list[int]]) -> Array:
     return np.asarray(torch.nn.functional.normalize((hidden * mask[..., None]).sum(1)).cpu())
 
 
+def score(folder: Path, inputs: list[Any]) -> Array:
+    """The logits of texts, or of pairs of texts."""
+    batch = tokenizer(folder)(inputs, padding=True, truncation=True, return_tensors="pt")
+    return np.asarray(model(folder)(**batch.to(DEVICE)).logits.cpu())
+
+
 def classify(net: Any, images: Array) -> Array:
     return np.asarray(net(torch.from_numpy(images).to(net.device).to(net.dtype)).logits.float().cpu())
+
+
+def attend_last(qkv: Array) -> Array:
+    """The last token's attention to all, given (3, tokens, heads, size)."""
+    q, k, v = torch.from_numpy(qkv).transpose(1, 2)
+    return np.asarray(torch.nn.functional.scaled_dot_product_attention(q[:, -1:], k, v)[:, 0])
 
 
 def generate(net: Any, prompt: list[int], count: int) -> list[int]:
@@ -66,11 +78,12 @@ def transcribe(net: Any, folder: Path, audio: Array) -> str:
     return str(tokenizer(folder).decode(tokens[0], skip_special_tokens=True))
 
 
-def check_close(actual: Array, expected: Array, dtype: str | None, scale: float = 1) -> Check:
+def check_close(actual: Array, expected: Array, dtype: str | None, scale: float | None = None) -> Check:
+    """For unit vectors, or else for logits and their `scale`."""
     if actual.shape != expected.shape:
         return Check(False, f"shape {actual.shape}, not {expected.shape}")
-    error = float(np.abs(actual - expected).max() / scale)
-    return Check(error <= ERROR[dtype], f"error {error:.0e}")
+    error = float(np.abs(actual - expected).max() / (scale or 1))
+    return Check(error <= (LOGIT_ERROR if scale else VECTOR_ERROR)[dtype], f"error {error:.0e}")
 
 
 def shortfalls(folder: Path, prompt: list[int], tokens: list[int]) -> tuple[Any, Any]:

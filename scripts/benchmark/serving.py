@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 import asyncgrad
+from asyncgrad.functional import packed_attention
 
 from . import reference
 from .context import Bench, Rows
@@ -102,15 +103,15 @@ async def steady(bench: Bench) -> Rows:
 
 async def attention_memory(bench: Bench) -> Rows:
     """Four times the length takes about 4 times the memory if growth is linear, and 16 if it is quadratic."""
-    length, peaks = bench.size(1024, 32), []
-    async with (
-        await asyncgrad.Device.open(bench.device) as device,  # its own, so that the peak is this job's
-        await asyncgrad.Generator.load(str(bench.checkpoint("135m")), device=device) as llm,
-    ):
-        loaded = device.memory().in_use
-        for tokens in length, 4 * length:
-            await llm.generate(bench.ids(tokens), max_tokens=1)
-            peaks.append((device.memory().peak - loaded) / MIB)
-    sizes = Check(True, f"{peaks[0]:.0f} and {peaks[1]:.0f} MiB above the loaded model")
-    name = f"135M, peak memory at {4 * length:,} tokens over that at {length:,}"
-    yield Row(name, [peaks[1] / peaks[0]], at_most=5, unit="times", checks=[sizes])
+    length, peaks, checks = bench.size(4096, 256), [], []
+    for tokens in length, 4 * length:
+        arrays = bench.rng.standard_normal((3, tokens, 8, 64), np.float32)
+        ranges = np.array([(0, end + 1) for end in range(tokens)], np.int32)
+        async with await asyncgrad.Device.open(bench.device) as device:  # so that the peak is this call's
+            tensors = [asyncgrad.Tensor(array, device=device) for array in (*arrays, ranges)]
+            last = await (await packed_attention(*tensors).realize())[-1].numpy()
+            peaks.append(device.memory().peak / MIB)
+        checks.append(reference.check_close(last, reference.attend_last(arrays), None))
+    checks.append(Check(True, f"{peaks[0]:.0f} and {peaks[1]:.0f} MiB, with the inputs and the result"))
+    name = f"Attention, peak memory at {4 * length:,} tokens over that at {length:,}"
+    yield Row(name, [peaks[1] / peaks[0]], at_most=5, unit="times", checks=checks)

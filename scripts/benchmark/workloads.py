@@ -7,6 +7,7 @@ import functools
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import batched
 from pathlib import Path
 from typing import Any
 
@@ -147,22 +148,29 @@ def embed(folder: Path, dtype: str, ids: list[list[int]], texts: list[str] | Non
         yield Way(session.label, functools.partial(run, session))
 
 
-def corpus(folder: Path, dtype: str, texts: list[str], limit: int) -> Iterator[Way]:
-    """Texts sorted by length into padded batches. Their shapes vary, which rules out capture."""
-    tokenizer = open_tokenizer(folder, limit)
-    session = open_session(graphs.bert(graphs.Graph(folder, dtype), None), capture=False)
+def corpus(folder: Path, dtype: str, texts: list[Any], limit: int) -> Iterator[Way]:
+    """Texts or pairs, sorted by length into padded batches. Their shapes vary, which rules out capture."""
+    tokenizer, graph = open_tokenizer(folder, limit), graphs.Graph(folder, dtype)
+    session = open_session(graphs.bert(graph, None), capture=False)
+
+    def padded(rows: list[list[int]]) -> Array:
+        table = np.zeros((len(rows), len(rows[-1])), np.int32)
+        for into, row in zip(table, rows, strict=True):
+            into[: len(row)] = row
+        return table
 
     def run(size: int) -> Array:
-        rows = [encoding.ids for encoding in tokenizer.encode_batch_fast(texts)]
-        order, pooled = np.argsort([len(row) for row in rows]), []
-        for start in range(0, len(rows), size):
-            batch = order[start : start + size]
-            ids = np.zeros((len(batch), len(rows[batch[-1]])), np.int32)
-            for padded, index in zip(ids, batch, strict=True):
-                padded[: len(rows[index])] = rows[index]
+        encodings = tokenizer.encode_batch_fast(texts)
+        order, results = np.argsort([len(encoding) for encoding in encodings]).tolist(), []
+        for batch in batched(order, size):
+            ids = padded([encodings[index].ids for index in batch])
             keep, positions = (ids != 0).astype(dtype)[:, None], np.arange(ids.shape[1], dtype=np.int32)
-            pooled += session.run(None, {"ids": ids, "keep": keep, "positions": positions})
-        return unit(np.concatenate(pooled, dtype=np.float32)[np.argsort(order)])
+            feed = {"ids": ids, "keep": keep, "positions": positions}
+            if graph.classifies:
+                feed["types"] = padded([encodings[index].type_ids for index in batch])
+            results += session.run(None, feed)
+        rows = np.concatenate(results, dtype=np.float32)[np.argsort(order)]
+        return rows if graph.classifies else unit(rows)
 
     for size in (64, 256):
         yield Way(f"batches of {size}", functools.partial(run, size))
