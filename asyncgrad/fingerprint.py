@@ -32,13 +32,16 @@ PLAIN_BASES = (object, tuple, list, dict, OrderedDict, SimpleNamespace, abc.ABC,
 PURE_MODULES = ("builtins", "math", "_operator", "_functools", "itertools", "ml_dtypes", "numpy")
 # How the names begin of those functions in them that reach outside.
 IMPURE = (
-    "__import__", "breakpoint", "datetime", "eval", "exec", "fromfile", "fromregex", "genfromtxt", "geterr",
-    "globals", "hash", "id", "input", "load", "memmap", "open", "print", "save", "seterr",
+    "__import__", "__lazy_import__", "breakpoint", "datetime", "eval", "exec", "fromfile", "fromregex",
+    "genfromtxt", "geterr", "globals", "hash", "id", "input", "load", "memmap", "open", "print", "save",
+    "seterr",
 )  # fmt: skip
 # What Python, dataclasses and named tuples put in a class for their own use.
 BOOKKEEPING = frozenset((
-    "__annotations__", "__dataclass_fields__", "__dataclass_params__", "__dict__", "__doc__", "__module__",
-    "__getnewargs__", "__orig_bases__", "__repr__", "__weakref__",
+    "__annotate_func__", "__annotations__", "__annotations_cache__", "__classdictcell__",
+    "__dataclass_fields__", "__dataclass_params__", "__dict__", "__doc__", "__firstlineno__",
+    "__getnewargs__", "__module__", "__orig_bases__", "__parameters__", "__replace__", "__repr__",
+    "__static_attributes__", "__type_params__", "__weakref__",
     "_abc_impl", "_asdict", "_make", "_replace",
 ))  # fmt: skip
 MISSING = "\0missing"
@@ -210,7 +213,7 @@ def _global_paths(code: CodeType) -> list[list[str]] | None:
         name, argument = instruction.opname, instruction.argval
         if name in ("LOAD_GLOBAL", "LOAD_NAME", "STORE_GLOBAL", "DELETE_GLOBAL"):
             paths.append(path := [argument])
-        elif name in ("LOAD_ATTR", "LOAD_METHOD") and argument not in ("__globals__", "__self__"):
+        elif name == "LOAD_ATTR" and argument not in ("__globals__", "__self__"):
             path.append(argument)
         elif name in ("LOAD_ATTR", "IMPORT_NAME"):
             return None

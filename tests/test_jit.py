@@ -4,6 +4,7 @@ import asyncio
 import dataclasses
 import functools
 import gc
+import inspect
 import math
 import random
 import sys
@@ -16,6 +17,7 @@ from conftest import open_device
 
 from asyncgrad import InputError, InputTypeError, OutOfRangeError, Tensor, full, jit, nn, pad
 from asyncgrad.engine.jit import Capture
+from asyncgrad.fingerprint import Fingerprint
 
 SCALE = 1
 settings = types.ModuleType("settings")
@@ -217,6 +219,28 @@ async def test_a_replay_does_not_run_the_function():
         sys.setprofile(None)
     assert "forward" not in ran
     assert await found.tolist() == [12, 16]
+
+
+@dataclasses.dataclass
+class Gain[T]:
+    by: T
+
+
+class Offset(NamedTuple):
+    by: float
+
+
+class Annotated:
+    by: float = 2
+
+
+@pytest.mark.parametrize("settings", [Gain(2), Offset(2), Annotated()])
+def test_what_python_adds_to_a_class_does_not_force_a_trace(settings):
+    before, after = Fingerprint(), Fingerprint()
+    before.add(settings)
+    inspect.get_annotations(type(settings))  # Python caches them in the class.
+    after.add(settings)
+    assert before.complete and before.tokens == after.tokens
 
 
 async def test_modules_and_methods_follow_their_weights_and_settings(tensor, recordings):
