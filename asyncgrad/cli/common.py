@@ -8,13 +8,11 @@ from argparse import Namespace
 from collections.abc import AsyncIterator
 from typing import Any
 
-from tqdm import tqdm
-
 from asyncgrad.checkpoint.source import Checkpoint, find_checkpoint
 from asyncgrad.cli.arguments import DEFAULT_MODELS
 from asyncgrad.device import Device
 from asyncgrad.tasks.loader import LoadOptions
-from asyncgrad.tasks.progress import ProgressBars
+from asyncgrad.tasks.progress import ProgressBars, bar_class
 
 TASKS = {
     "ForCausalLM": "Generator",
@@ -32,7 +30,7 @@ def shows_progress(args: Namespace) -> bool:
 
 
 def progress_bar(shown: bool, unit: str, total: int | None = None) -> Any:
-    return tqdm(total=total, unit=f" {unit}", leave=False, disable=not shown)
+    return bar_class()(total=total, unit=f" {unit}", leave=False, disable=not shown)
 
 
 def model_name(args: Namespace, command: str) -> str:

@@ -1,8 +1,17 @@
 """The progress bars of `progress=True`."""
 
+from functools import cache
 from typing import Any
 
 IN_BYTES = ("download", "weights")
+
+
+@cache
+def bar_class() -> Any:
+    """tqdm with only its lock for threads. The one for processes starts a helper, which warns on a signal."""
+    from tqdm.std import TqdmDefaultWriteLock, tqdm
+
+    return type("Bar", (tqdm,), {"_lock": TqdmDefaultWriteLock.th_lock})
 
 
 class ProgressBars:
@@ -12,12 +21,10 @@ class ProgressBars:
         self._bar: Any = None
 
     def __call__(self, stage: str, done: int, total: int) -> None:
-        from tqdm import tqdm
-
         if self._bar is not None and self._bar.desc != stage:
             self.close()
         if self._bar is None and done < total:
-            self._bar = tqdm(
+            self._bar = bar_class()(
                 desc=stage,
                 total=total,
                 unit="B" if stage in IN_BYTES else "",
