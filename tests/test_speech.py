@@ -178,8 +178,8 @@ def test_it_works_on_trio_and_across_event_loops(folder):
     ("samples", "options", "error", "message"),
     [
         (CLIP[:0], {}, InputError, "no samples"),
-        (np.append(CLIP, np.nan), {}, InputError, "NaN"),
-        (np.append(CLIP[:100], np.inf), {}, InputError, "NaN"),
+        (np.append(CLIP, np.float32("nan")), {}, InputError, "NaN"),
+        (np.append(CLIP[:100], np.float32("inf")), {}, InputError, "NaN"),
         (CLIP * 2**15, {}, InputError, "from -1 to 1"),
         (CLIP, {"sample_rate": 44.1}, InputError, "sample_rate must be an integer"),
         ("talk.wav", {"sample_rate": 8000}, InputError, "for arrays"),
