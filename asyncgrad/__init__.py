@@ -66,7 +66,7 @@ if TYPE_CHECKING:
     from asyncgrad.tensor import Tensor
     from asyncgrad.tracing import jit
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "AsyncgradError",
     "CheckpointError",
