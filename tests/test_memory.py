@@ -26,6 +26,16 @@ def dropped(allocator, *args):
     return allocator.allocate(Buffer(*args)).handle
 
 
+def test_a_buffer_that_is_swapped_after_its_finalizer_returns_once(allocator):
+    """Python 3.15 clears weak references after finalizers, so a pool that is garbage can still be shrunk."""
+    buffer = allocator.allocate(Buffer(10_000))
+    buffer.__del__()
+    heir = allocator.allocate(Buffer(10_000))
+    buffer.swap(Buffer(0))
+    assert allocator.allocate(Buffer(10_000)).handle is not heir.handle
+    assert allocator.memory().buffers == 1
+
+
 def test_an_idle_buffer_is_reused_for_its_size_class_and_purpose_only(allocator):
     handle = dropped(allocator, 10_000)
     assert dropped(allocator, 10_100) is handle
