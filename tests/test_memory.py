@@ -1,6 +1,7 @@
 """The cache of idle buffers, and memory that stays level however long a model serves."""
 
 import copy
+import gc
 
 import numpy as np
 import pytest
@@ -26,14 +27,24 @@ def dropped(allocator, *args):
     return allocator.allocate(Buffer(*args)).handle
 
 
-def test_a_buffer_that_is_swapped_after_its_finalizer_returns_once(allocator):
-    """Python 3.15 clears weak references after finalizers, so a pool that is garbage can still be shrunk."""
-    buffer = allocator.allocate(Buffer(10_000))
-    buffer.__del__()
-    heir = allocator.allocate(Buffer(10_000))
-    buffer.swap(Buffer(0))
-    assert allocator.allocate(Buffer(10_000)).handle is not heir.handle
-    assert allocator.memory().buffers == 1
+def test_a_pool_that_is_being_collected_is_out_of_reach(allocator):
+    """Shrinking it would return its buffers a second time, perhaps after they were lent again."""
+    reached = []
+
+    class Pool:
+        def shrink(self):
+            reached.append("shrunk")
+
+        def __del__(self):
+            reached.append("collected")
+            allocator.free_cache()
+
+    pool = Pool()
+    pool.cycle = pool
+    allocator.add_pool(pool)
+    del pool
+    gc.collect()
+    assert reached == ["collected"]
 
 
 def test_an_idle_buffer_is_reused_for_its_size_class_and_purpose_only(allocator):

@@ -98,7 +98,8 @@ class LRUAllocator(Allocator):
         return buffer
 
     def add_pool(self, pool: Pool) -> None:
-        self._pools = [*[ref for ref in self._pools if ref()], weakref.ref(pool)]
+        # Without a callback, Python 3.15 clears the reference only after the pool's buffers have returned.
+        self._pools = [*[ref for ref in self._pools if ref()], weakref.ref(pool, lambda _: None)]
 
     def memory(self) -> Memory:
         with self._lock:
@@ -149,8 +150,7 @@ class LRUAllocator(Allocator):
             self.staging += size * spec.host
             self._buffers += 1
             self._peak = max(self._peak, self._in_use + self._cached)
-        buffer.handle, buffer.owner = handle, self
-        buffer.release = partial(self._drop, [(size, spec, handle)])
+        buffer.handle, buffer.owner, buffer.release = handle, self, partial(self._drop, size, spec, handle)
         return True
 
     def _room(self, spec: BufferSpec) -> int:
@@ -188,12 +188,11 @@ class LRUAllocator(Allocator):
             identity, key = next(iter(self._by_age.items()))
             self._take(key, identity)
 
-    def _drop(self, loan: list[tuple[int, BufferSpec, Any]]) -> None:
-        """A loan ends once, though a pool that is garbage may be shrunk after its buffers are finalized."""
-        with contextlib.suppress(IndexError, RuntimeError):  # It has ended, or the device is closed.
-            # A finalizer takes no lock: the collector can run while its thread holds that lock.
-            self._dropped.append(returned := loan.pop())
-            if returned[0] >= RETURN_AT_ONCE:
+    def _drop(self, size: int, spec: BufferSpec, handle: Any) -> None:
+        # A finalizer takes no lock: the collector can run while its thread holds that lock.
+        self._dropped.append((size, spec, handle))
+        if size >= RETURN_AT_ONCE:
+            with contextlib.suppress(RuntimeError):  # The device is closed.
                 self._loop.call_soon_threadsafe(self.room)
 
     def _collect(self) -> None:
