@@ -1,7 +1,9 @@
 import json
+import shutil
 
 import pytest
 
+from asyncgrad import Embedder
 from asyncgrad.checkpoint.config import Config
 from asyncgrad.checkpoint.generation import GenerationDefaults
 from asyncgrad.checkpoint.source import find_checkpoint, weight_files
@@ -147,3 +149,12 @@ def test_older_checkpoints_keep_generation_settings_in_their_config(tmp_path):
 def test_a_generation_setting_that_cannot_be_honoured_is_refused_by_name(key, value, tmp_path):
     with pytest.raises(CheckpointError, match=key):
         defaults(tmp_path, **{key: value})
+
+
+@pytest.mark.parametrize("name", ["modules.json", "tokenizer_config.json", "adapter_config.json"])
+async def test_a_file_out_of_reach_is_not_taken_for_absent(tiny_bert, tmp_path, name):
+    folder = shutil.copytree(tiny_bert, tmp_path / "model")
+    (folder / name).unlink(missing_ok=True)
+    (folder / name).symlink_to(name)  # Unlike a folder's permissions, a loop stops root too.
+    with pytest.raises(CheckpointError, match=f"cannot read .*{name}"):
+        await Embedder.load(folder, device="cpu")

@@ -10,6 +10,17 @@ from asyncgrad.errors import CheckpointError, UnsupportedError
 LFS_HEADER = b"version https://git-lfs"
 
 
+def exists(path: Path) -> bool:
+    """`Path.exists` takes a file that it may not reach for absent, so its settings would be left out."""
+    try:
+        path.stat()
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+    except OSError as error:
+        raise CheckpointError(f"cannot read {path}: {error.strerror}") from error
+    return True
+
+
 def check_file(path: Path) -> Path:
     """Return `path` if it can be read and is more than a Git LFS pointer."""
     try:
@@ -52,7 +63,7 @@ class Config(Mapping[str, Any]):
     @classmethod
     def read(cls, path: Path) -> "Config":
         """The object in a JSON file, or an empty one if there is no such file."""
-        return cls(read_json(path) if path.exists() else {}, str(path))
+        return cls(read_json(path) if exists(path) else {}, str(path))
 
     def __getitem__(self, key: str) -> Any:
         if key not in self._values:

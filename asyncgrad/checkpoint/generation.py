@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from asyncgrad.checkpoint.config import exists
 from asyncgrad.checkpoint.source import Checkpoint
 
 # Options that change the tokens and are not implemented, each with the values that turn it off.
@@ -54,7 +55,7 @@ class GenerationDefaults:
     def read(cls, checkpoint: Checkpoint) -> "GenerationDefaults":
         # Older checkpoints keep these settings in config.json.
         own = checkpoint.read("generation_config.json")
-        config = own if (checkpoint.folder / "generation_config.json").exists() else checkpoint.config
+        config = own if exists(checkpoint.folder / "generation_config.json") else checkpoint.config
         for key, allowed in REFUSED.items():
             config.choice(key, *allowed)
         with_eos = config if "eos_token_id" in config else checkpoint.config

@@ -14,7 +14,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
-from asyncgrad.checkpoint.config import Config, read_json
+from asyncgrad.checkpoint.config import Config, exists, read_json
 from asyncgrad.errors import CheckpointError, ClosedError, InputError, UnsupportedError
 
 Progress = Callable[[str, int, int], None]  # stage, done, total
@@ -177,7 +177,7 @@ def _missing(listing: Listing, folder: Path) -> list[str]:
 def read_modules(folder: Path) -> list[Config]:
     """The entries of sentence-transformers' modules.json, if there is one."""
     path = folder / "modules.json"
-    modules = read_json(path) if path.exists() else []
+    modules = read_json(path) if exists(path) else []
     if not isinstance(modules, list):
         raise CheckpointError(f"{path} must be a JSON list of modules; download or save it again")
     return [Config(module, f"a module in {path}") for module in modules]

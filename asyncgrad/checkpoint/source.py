@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 
-from asyncgrad.checkpoint.config import Config, check_file
+from asyncgrad.checkpoint.config import Config, check_file, exists
 from asyncgrad.checkpoint.hub import INDEX, WEIGHTS, HubModel, Progress, is_hub_id
 from asyncgrad.errors import CheckpointError, InputError, InputTypeError, UnsupportedError
 
@@ -55,14 +55,14 @@ def find_checkpoint(
         commit = folder.name
     else:
         raise CheckpointError(f"{name!r} is neither an existing folder nor a Hub id such as 'owner/model'")
-    if not (folder / "config.json").exists():
+    if not exists(folder / "config.json"):
         raise CheckpointError(f"{name} has no config.json; name a model saved in the transformers format")
     return Checkpoint(name, folder.absolute(), commit, Config.read(folder / "config.json"))
 
 
 def weight_files(path: Path) -> list[Path]:
     """The safetensors files at `path`: a file, an index, or a folder that holds either."""
-    if (path / "adapter_config.json").exists():
+    if exists(path / "adapter_config.json"):
         raise UnsupportedError(
             f"{path} has an adapter_config.json, and adapters are not applied; "
             "merge it with PEFT's merge_and_unload(), and save the result in a new folder"

@@ -6,7 +6,7 @@ from typing import Any
 import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
-from asyncgrad.checkpoint.config import read_json, read_text
+from asyncgrad.checkpoint.config import exists, read_json, read_text
 from asyncgrad.checkpoint.vocabulary import TokenizerSettings
 from asyncgrad.errors import CheckpointError
 
@@ -27,7 +27,7 @@ def build_tokenizer(folder: Path, settings: TokenizerSettings, lowercase: bool) 
     added = settings.added_tokens + [t for t in settings.special_tokens if t["content"] not in known]
     backend.add_tokens([tokenizers.AddedToken(**token) for token in added])
     backend.encode_special_tokens = settings.config.get("split_special_tokens", False)
-    _set_framing(backend, settings, from_json=(folder / "tokenizer.json").exists())
+    _set_framing(backend, settings, from_json=exists(folder / "tokenizer.json"))
     return backend
 
 
@@ -36,14 +36,14 @@ def _read_vocabulary(folder: Path, settings: TokenizerSettings) -> Any:
     def lines(name: str) -> list[str]:
         return read_text(folder / name).removesuffix("\n").split("\n")
 
-    if (folder / "tokenizer.json").exists():
+    if exists(folder / "tokenizer.json"):
         return tokenizers.Tokenizer.from_str(read_text(folder / "tokenizer.json"))
-    if settings.family in ("Bert", "MPNet") and (folder / "vocab.txt").exists():
+    if settings.family in ("Bert", "MPNet") and exists(folder / "vocab.txt"):
         ids = {token: token_id for token_id, token in enumerate(lines("vocab.txt"))}
         if (unknown := settings.named_tokens["unk_token"]) not in ids:
             raise CheckpointError(f"{folder / 'vocab.txt'} has no {unknown}; download or save it again")
         return tokenizers.Tokenizer(models.WordPiece(ids, unk_token=unknown))
-    if settings.family in ("GPT2", "Roberta", "Qwen2") and (folder / "vocab.json").exists():
+    if settings.family in ("GPT2", "Roberta", "Qwen2") and exists(folder / "vocab.json"):
         rules = [line.partition(" ") for line in lines("merges.txt") if not line.startswith("#version")]
         merges = [(left, right) for left, _, right in rules if left]
         return tokenizers.Tokenizer(models.BPE(read_json(folder / "vocab.json"), merges))

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from asyncgrad.checkpoint.config import Config
+from asyncgrad.checkpoint.config import Config, exists
 from asyncgrad.checkpoint.source import Checkpoint
 
 Token = dict[str, Any]  # The content of an added token, and how it is matched.
@@ -69,7 +69,7 @@ class TokenizerSettings:
         extra += [text for key, text in given.items() if key.endswith("_token") and isinstance(text, str)]
         special = [*named.values(), *(_token(value, config) | {"special": True} for value in extra)]
         added = [_token(listed[key], config) for key in sorted(listed, key=lambda key: (len(key), key))]
-        if not listed and not (checkpoint.folder / "tokenizer.json").exists():
+        if not listed and not exists(checkpoint.folder / "tokenizer.json"):
             ids, by_content = checkpoint.read("added_tokens.json"), {t["content"]: t for t in special}
             added = [by_content.get(text, {"content": text}) for text in sorted(ids, key=ids.__getitem__)]
         contents = {key: token["content"] for key, token in named.items()}

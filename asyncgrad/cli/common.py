@@ -8,6 +8,7 @@ from argparse import Namespace
 from collections.abc import AsyncIterator
 from typing import Any
 
+from asyncgrad.checkpoint.config import exists
 from asyncgrad.checkpoint.source import Checkpoint, find_checkpoint
 from asyncgrad.cli.arguments import DEFAULT_MODELS
 from asyncgrad.device import Device
@@ -56,7 +57,7 @@ def fetch(name: str, args: Namespace) -> Checkpoint:
 def task_name(checkpoint: Checkpoint) -> str:
     """The class that runs a checkpoint, going by the class that saved it."""
     saved_as = str(checkpoint.config.get("architectures"))
-    if (checkpoint.folder / "modules.json").exists() and "Classification" not in saved_as:
+    if exists(checkpoint.folder / "modules.json") and "Classification" not in saved_as:
         return "Embedder"  # Some are built on a language model.
     return next((task for hint, task in TASKS.items() if hint in saved_as), "Embedder")
 

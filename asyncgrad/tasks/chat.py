@@ -12,7 +12,7 @@ from datetime import datetime
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from asyncgrad.checkpoint.config import read_text
+from asyncgrad.checkpoint.config import exists, read_text
 from asyncgrad.checkpoint.source import Checkpoint
 from asyncgrad.errors import AsyncgradError, CheckpointError, InputError, InputTypeError
 from asyncgrad.tasks.tokenizer import MAX_TEXT_LENGTH, GuardedEncoder, Tokenizer, check_text
@@ -40,7 +40,7 @@ class ChatTemplate:
     def load(cls, checkpoint: Checkpoint, tokenizer: Tokenizer) -> "ChatTemplate":
         """A missing or broken template is an error only when it is used, so plain prompts still work."""
         config, path = checkpoint.read("tokenizer_config.json"), checkpoint.folder / "chat_template.jinja"
-        source = read_text(path) if path.exists() else config.get("chat_template")
+        source = read_text(path) if exists(path) else config.get("chat_template")
         if isinstance(source, list):
             named = {entry.get("name"): entry.get("template") for entry in source if isinstance(entry, dict)}
             source = named.get("default")
