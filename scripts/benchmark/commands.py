@@ -42,21 +42,20 @@ async def embed(bench: Bench) -> Rows:
 
 async def generate(bench: Bench) -> Rows:
     folder, question, count = bench.checkpoint("135m"), "Why is the sky blue?", bench.size(128, 6)
-    text, seconds = await command(bench, "generate", "135m", "--max-tokens", count, question)
-    tokenizer = reference.tokenizer(folder)
-    chat = tokenizer.apply_chat_template([{"role": "user", "content": question}], add_generation_prompt=True)
-    tokens = reference.generate(reference.model(folder), chat["input_ids"], 6)
-    start = tokenizer.decode(tokens, skip_special_tokens=True).strip()
-    check = Check(text.strip().startswith(start), "text of the first 6 tokens")
-    yield Row(f"asyncgrad generate, 135M, {count} tokens", seconds, checks=[check])
+    printed, seconds = await command(bench, "generate", "135m", "--max-tokens", count, "--json", question)
+    messages, tokens = [{"role": "user", "content": question}], json.loads(printed)["token_ids"]
+    chat = reference.tokenizer(folder).apply_chat_template(messages, add_generation_prompt=True)
+    check = reference.check_greedy(folder, chat["input_ids"], tokens, None)
+    yield Row(f"asyncgrad generate, 135M, {len(tokens)} tokens", seconds, checks=[check])
 
 
 async def rerank(bench: Bench) -> Rows:
     printed, seconds = await command(bench, "rerank", "reranker", QUERY, "--input", lines(bench), "--json")
-    ranking = sorted(map(json.loads, printed.splitlines()), key=lambda row: row["index"])
-    pairs, scores = [(QUERY, each) for each in bench.sentences], np.array([[row["score"]] for row in ranking])
-    check = check_logits(bench, "reranker", pairs, scores)
-    yield Row(f"asyncgrad rerank, {len(pairs):,} lines", seconds, checks=[check])
+    rows, pairs = list(map(json.loads, printed.splitlines())), [(QUERY, each) for each in bench.sentences]
+    scores = np.array([[row["score"]] for row in rows])
+    order = Check(bool((np.diff(scores[:, 0]) <= 0).all()), "best first")
+    check = check_logits(bench, "reranker", pairs, scores[np.argsort([row["index"] for row in rows])])
+    yield Row(f"asyncgrad rerank, {len(pairs):,} lines", seconds, checks=[check, order])
 
 
 async def classify(bench: Bench) -> Rows:
@@ -68,7 +67,7 @@ async def classify(bench: Bench) -> Rows:
     printed, seconds = await command(bench, "classify", "resnet", "--json", *paths)
     logits = reference.classify(reference.model(folder), inputs.Preprocessor(folder)(paths))
     name = f"asyncgrad classify, ResNet-50, {len(paths)} JPEG files"
-    yield Row(name, seconds, checks=[check_labels(labels(printed), logits)])
+    yield Row(name, seconds, checks=[check_labels(folder, labels(printed), logits)])
 
 
 async def transcribe(bench: Bench) -> Rows:
@@ -77,5 +76,5 @@ async def transcribe(bench: Bench) -> Rows:
         file.setparams((1, 2, 16_000, 0, "NONE", ""))
         file.writeframes((audio * 2**15).astype("<i2").tobytes())
     text, seconds = await command(bench, "transcribe", "whisper", "--language", "en", path)
-    check = check_transcript(text, reference.transcribe(reference.model(folder), folder, audio))
+    check = check_transcript(text, reference.transcribe(reference.model(folder), folder, [audio]))
     yield Row("asyncgrad transcribe, Whisper tiny, 25 s of audio", seconds, checks=[check])

@@ -1,5 +1,6 @@
 """Jobs that generate tokens."""
 
+import asyncio
 import time
 from functools import partial
 from typing import Any
@@ -110,12 +111,16 @@ async def whisper(bench: Bench) -> Rows:
     """The peer has no fused graph for Whisper here, so the rival is transformers."""
     folder, rival = bench.checkpoint("whisper"), f"PyTorch {checkpoints.DEVICE.upper()} f32"
     async with await bench.load(asyncgrad.Transcriber, "whisper") as transcriber:
-        for seconds in 3, 25:
-            call = partial(transcriber.transcribe, audio := bench.audio(seconds), language="en")
-            theirs = partial(reference.transcribe, reference.model(folder), folder, audio)
-            samples = await bench.race(timed(call), blocking(theirs))
-            check = check_transcript((await call()).text, theirs())
-            yield Row(f"Whisper tiny, {seconds} s of audio", *samples, rival, checks=[check])
+        for count in 1, bench.size(8, 2):
+            clips = [bench.audio(25) for _ in range(count)]
+
+            async def ours(clips: list[Any] = clips) -> list[Any]:
+                return await asyncio.gather(*[transcriber.transcribe(clip, language="en") for clip in clips])
+
+            theirs = partial(reference.transcribe, reference.model(folder), folder, clips)
+            samples = await bench.race(timed(ours), blocking(theirs))
+            check = check_transcript(" ".join(done.text for done in await ours()), theirs())
+            yield Row(f"Whisper tiny, {count} x 25 s of audio", *samples, rival, checks=[check])
 
 
 async def on_cpu(bench: Bench) -> Rows:

@@ -1,6 +1,7 @@
 """Jobs of one forward pass: embedding texts and classifying images."""
 
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -62,11 +63,16 @@ async def corpus(bench: Bench) -> Rows:
         yield row
 
 
-def check_labels(results: list[Any], logits: Array) -> Check:
+def check_labels(folder: Path, results: list[Any], logits: Array) -> Check:
     """Compares the best scores as logits, in which an error is the same size for every label."""
-    expected = np.sort(logits - np.logaddexp.reduce(logits, axis=1, keepdims=True))[:, :-6:-1]
+    expected, scale = logits - np.logaddexp.reduce(logits, axis=1, keepdims=True), np.abs(logits).max()
+    names = np.array([name for _, name in sorted(reference.model(folder).config.id2label.items())])
+    for row, labels in zip(expected, results, strict=True):
+        for label, score in labels:  # ImageNet has two labels of one name.
+            if not np.isclose(row[names == label], np.log(score), 0, 1e-4 * scale).any():
+                return Check(False, f"{label} does not have the score {score}")
     actual = np.log([[score for _, score in labels] for labels in results])
-    return reference.check_close(actual, expected, None, np.abs(logits).max())
+    return reference.check_close(actual, np.sort(expected)[:, :-6:-1], None, scale)
 
 
 async def classify(
@@ -87,7 +93,8 @@ async def classify(
             name = f"{TITLES[model]}, batch {len(paths)}{', from JPEG files' if from_files else ''}"
             workload = ("classify", folder, paths, from_files)
             row = await bench.versus_peer(name, timed(call), dtype, workload, check)
-            row.checks.insert(0, check_labels(await call(), logits) if from_files else check(await call()))
+            ours = await call()
+            row.checks.insert(0, check_labels(folder, ours, logits) if from_files else check(ours))
             row.target = target
             if not from_files:
                 row.pytorch = await bench.pytorch(folder, partial(reference.classify, images=images))

@@ -71,11 +71,12 @@ def generate(net: Any, prompt: list[int], count: int) -> list[int]:
     return tokens
 
 
-def transcribe(net: Any, folder: Path, audio: Array) -> str:
+def transcribe(net: Any, folder: Path, clips: list[Array]) -> str:
+    """The words of all the clips, which go through as one batch."""
     extractor = transformers.WhisperFeatureExtractor.from_pretrained(folder)
-    features = extractor(audio, sampling_rate=16_000, return_tensors="pt").input_features
+    features = extractor(clips, sampling_rate=16_000, return_tensors="pt").input_features
     tokens = net.generate(features.to(net.device, net.dtype), language="en", return_timestamps=True)
-    return str(tokenizer(folder).decode(tokens[0], skip_special_tokens=True))
+    return " ".join(tokenizer(folder).batch_decode(tokens, skip_special_tokens=True))
 
 
 def check_close(actual: Array, expected: Array, dtype: str | None, scale: float | None = None) -> Check:
