@@ -17,7 +17,7 @@ from asyncgrad.runtime.allocator import Memory
 from asyncgrad.runtime.backend import Backend, DeviceInfo
 from asyncgrad.runtime.gil import sharing_the_gil
 from asyncgrad.runtime.profile import Profile
-from asyncgrad.runtime.worker import Worker, ignore_outcome
+from asyncgrad.runtime.worker import Worker, ignore_outcome, shielded
 
 NAMES = re.compile(r"auto|cpu|(gpu|webgpu)(:\d{1,3})?")
 NO_GPU = (
@@ -148,7 +148,7 @@ class Device:
         async def run() -> T:
             if self._closed:
                 raise ClosedError(f"device {self.name!r} is closed; open another")
-            backend = self._backend or await asyncio.shield(self._open())
+            backend = self._backend or await shielded(self._open())
             backend.check()
             return await work(backend)
 

@@ -25,9 +25,9 @@ from serving import (
     until,
 )
 
-from asyncgrad import ClosedError, Embedder, Generator, Tensor
+from asyncgrad import ClosedError, CompileError, Embedder, Generator, Tensor
 from asyncgrad.backends.cpu.program import CPUProgram
-from asyncgrad.runtime.worker import Inbox
+from asyncgrad.runtime.worker import Inbox, shielded
 
 
 @types.coroutine
@@ -286,3 +286,35 @@ async def test_a_callback_that_raises_does_not_strand_those_after_it():
     Inbox.current().post(ran.set)
     await until(ran.is_set)
     assert [type(error) for error in errors] == [ZeroDivisionError]
+
+
+async def test_an_error_that_comes_after_its_caller_was_cancelled_is_not_logged(monkeypatch, caplog):
+    began, cancelled = threading.Event(), threading.Event()
+
+    async def fail(*_):
+        began.set()
+        await asyncio.to_thread(cancelled.wait)
+        raise CompileError("too late to matter")
+
+    async with await open_device("cpu") as device:
+        monkeypatch.setattr(device.backend.compiler, "compile", fail)
+        call = asyncio.create_task((Tensor([1.0, 2.0], device=device) * 2).numpy())
+        await asyncio.to_thread(began.wait)
+        call.cancel()
+        await asyncio.wait([call])
+        await device.synchronize()
+        cancelled.set()
+        with pytest.raises(CompileError):
+            await (Tensor([1.0, 2.0], device=device) * 2).numpy()
+    assert not caplog.records
+
+
+async def test_a_task_cancelled_while_it_waits_for_shared_work_is_freed_at_once():
+    with no_cycle_collector():
+        task = asyncio.create_task(shielded(shared := asyncio.get_running_loop().create_future()))
+        await asyncio.sleep(0)
+        task.cancel()
+        await asyncio.sleep(0.001)
+        assert task.cancelled() and not shared.done()
+        task = weakref.ref(task)
+        assert task() is None

@@ -21,6 +21,7 @@ from asyncgrad.runtime.backend import Backend, Call
 from asyncgrad.runtime.buffer import PLAIN, Buffer, BufferSpec
 from asyncgrad.runtime.compiler import Program
 from asyncgrad.runtime.profile import Label, Metadata
+from asyncgrad.runtime.worker import shielded
 
 CHUNK = 8 << 20  # Bytes in one copy to or from the host, which bounds staging memory.
 PACE = 32  # Items between pauses, in which other callers get a turn and a cancelled one stops.
@@ -100,7 +101,7 @@ async def get_runner(backend: Backend, kernel: Kernel) -> CompiledRunner:
             f"a kernel has {count} inputs, but this device binds {backend.max_buffers - 1}; concatenate some"
         )
     task = backend.compiler.compile_cached(kernel)
-    return CompiledRunner(backend, kernel, task.result() if task.done() else await asyncio.shield(task))
+    return CompiledRunner(backend, kernel, await shielded(task))
 
 
 async def lower_schedule(backend: Backend, items: Sequence[ScheduleItem]) -> AsyncIterator[ExecItem]:

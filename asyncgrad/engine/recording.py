@@ -19,7 +19,7 @@ from asyncgrad.ir.kernel import Step
 from asyncgrad.ir.node import Node, Op, toposort
 from asyncgrad.runtime.backend import Backend
 from asyncgrad.runtime.buffer import Buffer
-from asyncgrad.runtime.worker import ignore_outcome
+from asyncgrad.runtime.worker import ignore_outcome, shielded
 
 # Tracing swaps tensors' nodes for a moment, and a replay gives them new ones. Never held across an await.
 swapping = threading.RLock()
@@ -170,7 +170,7 @@ class Recording:
                 backend.allocator.add_pool(self)
             task = self._replayer = asyncio.create_task(_Replayer().record(self._structure, values, backend))
             task.add_done_callback(ignore_outcome)
-        return task.result() if task.done() else await asyncio.shield(task)
+        return await shielded(task)
 
 
 class _Replayer:

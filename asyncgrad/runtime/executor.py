@@ -2,13 +2,16 @@
 
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from threading import Thread
+from threading import Semaphore, Thread
 
 
 class Executor(ThreadPoolExecutor):
     """Python closes every executor once the main thread returns, though an app may live on in others."""
 
-    _closed = False  # By its owner.
+    def __init__(self, threads: int, name: str) -> None:
+        super().__init__(threads, name)
+        self._turns = Semaphore(threads)
+        self._closed = False  # By its owner.
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         self._closed = True
@@ -23,11 +26,12 @@ class Executor(ThreadPoolExecutor):
         future: Future[T] = Future()
 
         def run() -> None:
-            if future.set_running_or_notify_cancel():
-                try:
-                    future.set_result(work(*args, **kwargs))
-                except BaseException as error:
-                    future.set_exception(error)
+            try:
+                with self._turns:
+                    if future.set_running_or_notify_cancel():
+                        future.set_result(work(*args, **kwargs))
+            except BaseException as error:
+                future.set_exception(error)
 
         Thread(target=run, daemon=False).start()
         return future

@@ -24,6 +24,7 @@ import anyio.lowlevel
 from asyncgrad.errors import ClosedError, UsageError
 from asyncgrad.runtime.executor import Executor
 
+THREADS = min((os.cpu_count() or 1) + 4, 32)  # For blocking work, as asyncio would choose.
 EXIT_GRACE = 3.0  # Seconds that the interpreter's exit waits for a device, whose driver may hang.
 
 _local = threading.local()
@@ -104,7 +105,7 @@ class Worker:
 
     def __init__(self, name: str) -> None:
         self._loop = asyncio.SelectorEventLoop()  # Not the app's choice of loop: uvloop's timers are coarse.
-        self._loop.set_default_executor(Executor(thread_name_prefix=name))
+        self._loop.set_default_executor(Executor(THREADS, name))
         self._inbox = Inbox(self._loop)
         self._pid = os.getpid()
         self._calls: set[asyncio.Task[Any]] = set()
@@ -171,6 +172,15 @@ def ignore_outcome(future: "asyncio.Future[Any]") -> None:
     """Keeps asyncio from logging an error whose caller has gone away."""
     if not future.cancelled():
         future.exception()
+
+
+async def shielded[T](future: "asyncio.Future[T]") -> T:
+    """Like `asyncio.shield`, which in Python 3.14 logs an error that comes after its caller was cancelled."""
+    if not future.done():
+        done = asyncio.Event()  # `asyncio.wait` leaves a cancelled task in a cycle, with all its buffers.
+        future.add_done_callback(lambda _: done.set())
+        await done.wait()
+    return future.result()
 
 
 def on_stop(cleanup: Callable[[], Awaitable[None]], *, always_ends: bool = False) -> None:

@@ -16,7 +16,7 @@ from asyncgrad.backends.webgpu.wgsl.tiles import Target
 from asyncgrad.errors import AsyncgradError, DeviceLostError
 from asyncgrad.runtime.backend import Backend, Call, Graph
 from asyncgrad.runtime.buffer import Buffer
-from asyncgrad.runtime.worker import on_stop
+from asyncgrad.runtime.worker import on_stop, shielded
 
 MAX_BUFFERS = 16  # More would only make kernels that compile slowly.
 UPLOAD_WINDOW = 32 << 20  # wgpu holds a copy of every write until the GPU has taken it.
@@ -51,7 +51,7 @@ class WebGPUBackend(Backend):
         if self.allocator.uploaded >= UPLOAD_WINDOW:
             self.allocator.uploaded = 0
             previous, self._last_window = self._last_window, self._fence()
-        await (asyncio.shield(previous) if previous else asyncio.sleep(0))
+        await (shielded(previous) if previous else asyncio.sleep(0))
 
     def fail(self, error: AsyncgradError) -> None:
         super().fail(error)
