@@ -78,7 +78,7 @@ class Bench:
         """Noise at 16 kHz, whose samples a 16-bit file holds exactly."""
         return (self.rng.normal(0, 3000, seconds * 16_000).round() / 2**15).astype(np.float32)
 
-    async def race(self, *contenders: Contender, seconds: float = 0.25) -> list[list[float]]:
+    async def race(self, *contenders: Contender, seconds: float = 0.15) -> list[list[float]]:
         return await race(*contenders, rounds=self.size(3, 1), seconds=0 if self.small else seconds)
 
     async def pytorch(self, folder: Path, run: Callable[[Any], object], per: int = 1) -> float | None:
