@@ -200,6 +200,19 @@ def test_an_exit_waits_for_the_cpu_kernel_that_is_running(script):
     assert printed == ["finished"]
 
 
+def test_an_exit_waits_for_a_driver_call_that_starts_as_the_process_ends(script):
+    """A failed load leaves its device opening, and NVIDIA's driver crashes if the process ends inside it."""
+    printed = script("""
+        import atexit, threading, time
+        from asyncgrad import Device
+        from asyncgrad.backends.webgpu import adapters
+        began = threading.Event()
+        adapters.find_adapters = lambda: began.set() or time.sleep(0.5) or print("finished") or []
+        atexit.register(lambda: asyncio.run(Device("webgpu").start_opening()) or began.wait(30))
+    """)
+    assert printed == ["finished"]
+
+
 if hasattr(os, "fork"):
 
     def test_a_child_forked_during_a_shared_kernel_has_all_of_blas(script):

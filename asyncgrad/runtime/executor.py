@@ -4,6 +4,8 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from threading import Semaphore, Thread
 
+_late: set[Thread] = set()  # Still at work, and started once Python had closed the executors.
+
 
 class Executor(ThreadPoolExecutor):
     """Python closes every executor once the main thread returns, though an app may live on in others."""
@@ -32,6 +34,16 @@ class Executor(ThreadPoolExecutor):
                         future.set_result(work(*args, **kwargs))
             except BaseException as error:
                 future.set_exception(error)
+            finally:
+                _late.discard(thread)
 
-        Thread(target=run, daemon=False).start()
+        _late.add(thread := Thread(target=run, daemon=False))
+        thread.start()
         return future
+
+
+def join_late_threads() -> None:
+    """Python waits for its threads before the exit handlers run, and so misses those that start after."""
+    for thread in _late.copy():
+        if thread.is_alive():
+            thread.join()

@@ -22,7 +22,7 @@ import anyio._backends._asyncio  # Or the first call would import it, and hold u
 import anyio.lowlevel
 
 from asyncgrad.errors import ClosedError, UsageError
-from asyncgrad.runtime.executor import Executor
+from asyncgrad.runtime.executor import Executor, join_late_threads
 
 THREADS = min((os.cpu_count() or 1) + 4, 32)  # For blocking work, as asyncio would choose.
 EXIT_GRACE = 3.0  # Seconds that the interpreter's exit waits for a device, whose driver may hang.
@@ -213,9 +213,10 @@ async def _run_until(stopping: asyncio.Event) -> None:
 
 @atexit.register
 def _stop_all() -> None:
-    """A daemon thread that is inside a driver or BLAS while the process ends can crash it."""
+    """A thread that is inside a driver or BLAS while the process ends can crash it."""
     serving, deadline = _serving.copy(), time.monotonic() + EXIT_GRACE
     for stop in serving.values():
         stop()
     for thread in serving:
         thread.join(None if thread in _unhurried else max(deadline - time.monotonic(), 0))
+    join_late_threads()
