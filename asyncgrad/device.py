@@ -7,6 +7,7 @@ import os
 import re
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from functools import partial
 from numbers import Integral
 from typing import Any, ClassVar, NoReturn, Self
 
@@ -90,12 +91,12 @@ class Device:
     @staticmethod
     async def available() -> list[tuple[str, DeviceInfo]]:
         """The name and description of each device on this machine, best first."""
-        import anyio
-
         from asyncgrad.backends.cpu.backend import INFO
         from asyncgrad.backends.webgpu.adapters import describe, find_adapters
 
-        found = [describe(adapter) for adapter in await anyio.to_thread.run_sync(find_adapters)]
+        # On a worker, since the exit waits for its threads and not for anyio's.
+        search = partial(asyncio.to_thread, lambda: [describe(adapter) for adapter in find_adapters()])
+        found = await Worker("asyncgrad devices").call(search)
         named = [
             (f"{'webgpu' if info.software else 'gpu'}:{place}", info) for place, info in enumerate(found)
         ]

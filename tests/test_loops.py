@@ -213,6 +213,34 @@ def test_an_exit_waits_for_a_driver_call_that_starts_as_the_process_ends(script)
     assert printed == ["finished"]
 
 
+def test_an_exit_waits_for_an_abandoned_search_for_devices(script):
+    printed = script("""
+        import threading, time
+        from asyncgrad import Device
+        from asyncgrad.backends.webgpu import adapters
+        began = threading.Event()
+        adapters.find_adapters = lambda: began.set() or time.sleep(0.5) or print("finished") or []
+        threading.Thread(target=asyncio.run, args=[Device.available()], daemon=True).start()
+        began.wait(30)
+    """)
+    assert printed == ["finished"]
+
+
+def test_no_device_opens_once_the_exit_has_stopped_the_others():
+    code = """
+        import asyncio, atexit, asyncgrad
+        @atexit.register  # Before the library's own handler is, so it runs after it.
+        def late():
+            try:
+                asyncio.run(Device.open("webgpu"))
+            except asyncgrad.ClosedError as error:
+                print(error)
+        from asyncgrad import Device
+    """
+    printed = subprocess.check_output([sys.executable, "-c", textwrap.dedent(code)], text=True, timeout=60)
+    assert printed == "no device can open, because the interpreter is exiting\n"
+
+
 if hasattr(os, "fork"):
 
     def test_a_child_forked_during_a_shared_kernel_has_all_of_blas(script):

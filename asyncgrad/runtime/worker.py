@@ -27,6 +27,7 @@ from asyncgrad.runtime.executor import Executor, join_late_threads
 THREADS = min((os.cpu_count() or 1) + 4, 32)  # For blocking work, as asyncio would choose.
 EXIT_GRACE = 3.0  # Seconds that the interpreter's exit waits for a device, whose driver may hang.
 
+_exiting = threading.Event()
 _local = threading.local()
 _serving: dict[threading.Thread, Callable[[], None]] = {}  # Each worker's thread, and what stops it.
 _unhurried = weakref.WeakSet[threading.Thread]()
@@ -114,6 +115,8 @@ class Worker:
         _serving[self._thread] = stop = partial(self._inbox.post, stopping.set)
         self._thread.start()
         weakref.finalize(self, stop).atexit = False
+        if _exiting.is_set():  # Checked last, so that the exit either knows of this thread or refuses it.
+            raise ClosedError("no device can open, because the interpreter is exiting")
 
     def check(self) -> None:
         """Raises if the thread is gone, since whoever waited for it would hang."""
@@ -214,6 +217,7 @@ async def _run_until(stopping: asyncio.Event) -> None:
 @atexit.register
 def _stop_all() -> None:
     """A thread that is inside a driver or BLAS while the process ends can crash it."""
+    _exiting.set()
     serving, deadline = _serving.copy(), time.monotonic() + EXIT_GRACE
     for stop in serving.values():
         stop()
