@@ -17,7 +17,8 @@ from asyncgrad.ir.node import Node, Op
 from asyncgrad.runtime.executor import Executor
 
 # Threads pass the GIL on at each NumPy call, so the cheaper a kernel's calls, the fewer of them it can use.
-THREADS_BY_OP = {Op.MATMUL: 16, Op.ATTENTION: 8}
+# BLAS's own threads also spin after a small kernel, and with more of ours the app's loop gets no core.
+THREADS_BY_OP = {Op.MATMUL: 8, Op.ATTENTION: 8}
 OTHER_THREADS = 4
 FEWEST_ROWS, ROWS_EACH = 768, 192  # Each thread reads all the weights.
 FEWEST_ELEMENTS = 1 << 18
