@@ -29,7 +29,7 @@ def sentences(path: Path, count: int = 10_000) -> list[str]:
                     for sentence in re.split(r"(?<=[.?!])\s+|\n\n", ast.get_docstring(node) or ""):
                         if len(words := sentence.split()) >= 4 and words[0][0].isupper():
                             found[" ".join(words)] = None
-        texts = list(found)
+        texts = [text for text in found if text.isprintable()]  # One has a NUL, which the commands refuse.
         chosen = np.random.default_rng(0).choice(len(texts), count, replace=False)
         path.write_text("".join(f"{texts[index]}\n" for index in chosen), encoding="utf-8")
     return path.read_text(encoding="utf-8").splitlines()
