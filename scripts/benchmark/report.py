@@ -55,7 +55,7 @@ class Report:
         chart = Figure(figsize=(8, 1.2 + 0.26 * len(rows)), layout="constrained")
         axes = chart.subplots()
         colours = ["#2a78c2" if ratio >= 1 else "#d1603d" for ratio in ratios]
-        axes.bar_label(axes.barh([row.name for row in rows], ratios, color=colours), fmt="%.1fx", padding=3)
+        axes.bar_label(axes.barh([row.name for row in rows], ratios, color=colours), fmt="%.2fx", padding=3)
         axes.axvline(1, color="#444", linewidth=1, linestyle="--")
         axes.set_xlabel("Speed relative to ONNX Runtime WebGPU (dashed line)")
         axes.set_title(self.setup.partition(";")[0], fontsize=10)
