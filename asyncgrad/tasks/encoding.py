@@ -22,7 +22,7 @@ from asyncgrad.tasks.tokenizer import Encoded, Tokenizer, check_text
 from asyncgrad.tensor import Tensor
 
 GPU_SIZES = (32, 128, 512, 2048, 8192)  # Tokens in a step. Each size has kernels that suit it.
-THREAD_SIZE, MOST_THREADS = 512, 8  # Without a GPU, a step has this many tokens for each thread.
+THREAD_SIZE = 512  # Without a GPU, a step has this many tokens for each thread.
 MAX_SEQUENCES = 1024
 QUICK_CHARACTERS = 1000
 CHARACTERS_IN_A_TOKEN = 4
@@ -142,7 +142,7 @@ class TextJob:
             return await Capture.record(loader.device.backend, [tokens.node, spans.node], [rows.node])
 
         async def record_all(backend: Backend) -> dict[int, Capture]:
-            usual = GPU_SIZES if backend.is_gpu else (THREAD_SIZE * min(backend.threads, MOST_THREADS),)
+            usual = GPU_SIZES if backend.is_gpu else (THREAD_SIZE * backend.threads,)
             sizes = sorted(
                 {*usual, max_length} if backend.allocator.limit or max_length > usual[-1] else usual
             )

@@ -16,10 +16,10 @@ from asyncgrad.ir.kernel import Kernel
 from asyncgrad.ir.node import Node, Op
 from asyncgrad.runtime.executor import Executor
 
-# Threads pass the GIL on at each NumPy call, so the cheaper a kernel's calls, the fewer of them it can use.
-# BLAS's own threads also spin after a small kernel, and with more of ours the app's loop gets no core.
-THREADS_BY_OP = {Op.MATMUL: 8, Op.ATTENTION: 8}
-OTHER_THREADS = 4
+# BLAS's own threads spin after a small kernel, and with more of ours the app's loop gets no core.
+MOST_THREADS = 8
+# Threads pass the GIL on at each NumPy call, so a kernel of cheap calls can use fewer of them.
+HEAVY_OPS, LIGHT_THREADS = (Op.MATMUL, Op.ATTENTION), 4
 FEWEST_ROWS, ROWS_EACH = 768, 192  # Each thread reads all the weights.
 FEWEST_ELEMENTS = 1 << 18
 
@@ -65,14 +65,15 @@ class Team:
 
     def __init__(self) -> None:
         self._blas = ThreadpoolController().select(user_api="blas")
-        self.size: int = min([library["num_threads"] for library in self._blas.info()], default=1)
+        allowed = min([library["num_threads"] for library in self._blas.info()], default=1)
+        self.size: int = min(allowed, MOST_THREADS)
         self._threads = Executor(self.size, "asyncgrad numpy")
         self._turn = Lock()  # BLAS may have one setting for the whole process.
         self._held = ExitStack()
 
     def blocks(self, kernel: Kernel, output: Array) -> list[slice]:
         """The rows for each thread, or none if the kernel is better run whole."""
-        count = min(self.size, THREADS_BY_OP.get(kernel.anchor.op, OTHER_THREADS))
+        count = self.size if kernel.anchor.op in HEAVY_OPS else min(self.size, LIGHT_THREADS)
         if count == 1 or output.size < FEWEST_ELEMENTS or len(output) < max(FEWEST_ROWS, ROWS_EACH * count):
             return []
         return [slice(*ends) for ends in pairwise(len(output) * part // count for part in range(count + 1))]
