@@ -6,7 +6,7 @@ from collections import deque
 import numpy as np
 import pytest
 
-from asyncgrad import Embedder, Generator
+from asyncgrad import Embedder, Generator, Reranker
 from asyncgrad.backends.webgpu.wgsl import choose
 from asyncgrad.backends.webgpu.wgsl.tiles import Tile
 from asyncgrad.runtime.worker import Reply
@@ -43,6 +43,14 @@ async def test_an_encoder_embeds_as_sentence_transformers_does(gpu, tmp_path):
         with pytest.warns(match=CUT):
             np.testing.assert_allclose(await embedder.embed(texts), expected, rtol=0, atol=1e-4)
         np.testing.assert_allclose(await embedder.embed(texts[0]), expected[0], rtol=0, atol=1e-4)
+
+
+async def test_a_large_batch_that_keeps_only_first_tokens_scores_as_cross_encoder_does(gpu, tmp_path):
+    [pairs] = reference("tiny_encoders")["pairs"]
+    async with await Reranker.load(tiny("bert", tmp_path), device=gpu) as reranker:
+        with pytest.warns(match=CUT):
+            scores = await reranker.score(pairs["query"], pairs["documents"] * 8)
+    np.testing.assert_allclose(scores, np.tile(ENCODERS["bert"]["scores"], (8, 1)), rtol=0, atol=1e-4)
 
 
 async def test_a_decoder_gives_the_greedy_tokens_of_transformers(gpu, tmp_path):

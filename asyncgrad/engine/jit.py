@@ -8,6 +8,7 @@ from types import MappingProxyType
 
 import numpy as np
 
+from asyncgrad.engine.picking import pick_early
 from asyncgrad.engine.realize import capturing, plan, run_schedule, settle
 from asyncgrad.engine.schedule import LEAVES, copy_item
 from asyncgrad.ir import ops, views
@@ -60,6 +61,7 @@ class Capture:
         outputs = [_detached(node) for node in outputs]
         updates = {old: _detached(new) for old, new in updates.items()}
         roots, state = [*outputs, *updates.values()], set(updates)
+        pick_early(roots)
         while True:
             work = plan(backend, roots, state=state)
             moved = [(old, work.buffers[new]) for old, new in updates.items()]
