@@ -55,6 +55,13 @@ async def test_shards_load_by_their_index_in_chunks(device, saved, tmp_path, mon
     }
 
 
+async def test_a_path_may_start_from_home(saved, tmp_path, monkeypatch):
+    saved({"a": np.arange(3.0)})
+    monkeypatch.setenv("HOME", str(tmp_path))
+    loaded = await load_safetensors("~/model.safetensors", device="cpu")
+    assert await loaded["a"].tolist() == [0, 1, 2]
+
+
 async def test_an_integer_that_does_not_fit_is_an_error(saved):
     with pytest.raises(CheckpointError, match=r"'ids'.*2147483648 does not fit"):
         await load_safetensors(saved({"ids": np.array([2**31])}), device="cpu")

@@ -119,7 +119,7 @@ async def load_safetensors(path: str | os.PathLike[str], *, device: DeviceLike =
     target = Device.get(device)
 
     async def load(backend: Backend) -> dict[str, Tensor]:
-        found = await asyncio.to_thread(read_headers, Path(path))
+        found = await asyncio.to_thread(read_headers, Path(os.path.expanduser(path)))
         return {stored.name: tensor async for stored, tensor in stream(list(found.values()), target)}
 
     return await target.run(load)
