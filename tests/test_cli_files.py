@@ -63,6 +63,11 @@ def test_another_encoding_is_refused_with_its_line(path, encoding, line):
         read(path, "plain\ncafé\n".encode(encoding))
 
 
+def test_a_stray_nul_is_named(path):
+    with pytest.raises(InputError, match=r"line 2: .* NUL byte"):
+        read(path, b"plain\nstray\0\n")
+
+
 def test_an_endless_line_or_prompt_is_refused(path, monkeypatch):
     monkeypatch.setattr(files, "MAX_TEXT_BYTES", 100)
     with pytest.raises(InputError, match="line 2: over 100 bytes"):

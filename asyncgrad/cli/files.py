@@ -79,8 +79,9 @@ class Input:
         if b"\0" not in line:  # UTF-16 can pass for UTF-8, but for these.
             with contextlib.suppress(UnicodeDecodeError):
                 return line.rstrip(b"\r").decode("utf-8-sig" if line[:1] == b"\xef" else "utf-8")
+        cause = ", as it has a NUL byte" if b"\0" in line else ""
         raise InputError(
-            f"{self.name}, line {number}: this is not UTF-8 text; if it is in another encoding, "
+            f"{self.name}, line {number}: this is not UTF-8 text{cause}; if it is in another encoding, "
             "such as UTF-16 or Windows-1252, save it as UTF-8"
         )
 
