@@ -7,11 +7,12 @@ attention treats rows separately, so the gather can move in front of it.
 from collections import defaultdict
 from collections.abc import Sequence
 
+from asyncgrad.ir import views
 from asyncgrad.ir.node import Node, Op, toposort
 
 
 def pick_early(roots: Sequence[Node]) -> None:
-    """Rewrites gathers in place, keeping their values. Rows that vary belong to one capture's graph alone."""
+    """Edits gathers in place, which is safe since one over varying rows is built anew for each capture."""
     for gather, work in _private_work(roots).items():
         if any(node.op is Op.MATMUL for node in work):
             _move(gather, work)
@@ -23,13 +24,14 @@ def _private_work(roots: Sequence[Node]) -> dict[Node, list[Node]]:
     # The gathers through which each node is read. None stands for a reader of every row.
     takers: dict[Node, set[Node | None]] = defaultdict(set, {root: {None} for root in roots})
     for node in reversed(toposort(roots)):
-        gather, *others = takers[node]
-        if gather and not others and not node.check and _by_row(node, gather.srcs[0]):
-            work[gather].append(node)
+        taker, *others = takers[node]
+        if taker and not others and _by_row(node, taker.srcs[0]):
+            work[taker].append(node)
+            inherited: Node | None = taker
         else:
-            gather = node if _drops_rows(node) else None
+            inherited = node if _drops_rows(node) else None
         for src in node.srcs:
-            takers[src].add(gather if src in _row_sources(node) else None)
+            takers[src].add(inherited if src in _row_sources(node) else None)
     return work
 
 
@@ -59,12 +61,16 @@ def _by_row(node: Node, like: Node) -> bool:
         case Op.MATMUL:
             return len(node.shape) == 2
         case Op.VIEW:
-            return alike(base := node.srcs[0]) and node.arg[0][0] == base.size // base.shape[0]
+            return alike(base := node.srcs[0]) and _row_stride(node) == base.size // base.shape[0]
     return False
 
 
 def _repeats_one_row(node: Node) -> bool:
-    return node.op is Op.CONST or (node.op is Op.VIEW and not node.rows and node.arg[0][0] == 0)
+    return node.op is Op.CONST or (node.op is Op.VIEW and not node.rows and _row_stride(node) == 0)
+
+
+def _row_stride(view: Node) -> int:
+    return views.layout(view)[1][0]
 
 
 def _move(gather: Node, work: list[Node]) -> None:

@@ -53,7 +53,7 @@ class Variable(NamedTuple):
 
 
 class Node:
-    """One operation. Its value never changes, but realising it makes it a BUFFER."""
+    """One operation. Its value never changes, but realising it makes it a BUFFER, and see `pick_early`."""
 
     __slots__ = (
         "__weakref__", "arg", "buffer", "check", "device", "dtype", "layer", "op", "rows", "shape", "size",
