@@ -121,11 +121,9 @@ class KernelShader(Shader):
         if (index // inner).stride:
             raise Scattered
         row = self.value(indices, self.named(index // inner))
-        last = f"{self.live(Extent(length, table.rows))} - 1u"
-        return (
-            self.index(f"min(u32(max({row} + select(0, {length}, {row} < 0), 0)), {last})", length) * inner
-            + index % inner
-        )
+        live = self.live(Extent(length, table.rows))
+        from_start = f"u32(max({row} + select(0, i32({live}), {row} < 0), 0))"
+        return self.index(f"min({from_start}, {live} - 1u)", length) * inner + index % inner
 
     def _choose(self, otherwise: str, cases: Sequence[tuple[str, Callable[[], str]]]) -> str:
         result = self.var(otherwise)
