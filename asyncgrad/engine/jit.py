@@ -57,6 +57,7 @@ class Capture:
     ) -> "Capture":
         """Each replay computes `outputs`, then gives every realised node in `updates` its new value."""
         capture = cls(backend, inputs)
+        capture._layouts = [(node.shape, node.dtype) for node in outputs]
         # Whatever shows a leaf gets memory of its own, since that leaf may be about to change.
         outputs = [_detached(node) for node in outputs]
         updates = {old: _detached(new) for old, new in updates.items()}
@@ -79,7 +80,6 @@ class Capture:
         settle(backend, {node: buffer for node, buffer in work.buffers.items() if node.op in LEAVES})
         capture.outputs = [work.buffers[node] for node in outputs]
         capture.checks = [work.buffers[node] for node in work.checks]
-        capture._layouts = [(node.shape, node.dtype) for node in outputs]
         capture._bind()
         return capture
 
