@@ -41,14 +41,14 @@ def put(target: Node, indices: Node, values: Node) -> Node:
     return Node(Op.SCATTER, (values, indices, target), None, target.shape, target.dtype, target.rows)
 
 
-def from_start(indices: Node, length: int, varies: bool) -> Node:
-    """Checked indices as int32, with the negative ones counted from the start instead.
+def from_start(indices: Node, x: Node, axis: int) -> Node:
+    """Checked indices into an axis of x, as int32, with the negative ones counted from the start instead.
 
-    If the axis `varies` they stay negative, as does the flat position: only a kernel knows where that ends.
+    If the axis varies they stay negative, as does the flat position: only a kernel knows where that ends.
     """
     require_integers(indices)
-    counted = cast(indices, I32)
-    if not varies:
+    counted, length = cast(indices, I32), x.shape[axis]
+    if axis or not x.rows:
         counted = elementwise("remainder", counted, const(length, I32))
     return _checked(copy(counted), indices, length)  # A view would lose the check when viewed in turn.
 

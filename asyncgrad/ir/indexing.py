@@ -41,7 +41,7 @@ def get(x: Node, key: Sequence[Any]) -> Node:
     if len(arrays) == 1:
         return selection.arranged(gathers.gather(table, *arrays.values()))
     lengths, rest = table.shape[: len(arrays)], table.shape[len(arrays) :]
-    rows = _offsets(x, selection, dict(zip(arrays, views.contiguous_strides(lengths), strict=True)))
+    rows = _offsets(selection, dict(zip(arrays, views.contiguous_strides(lengths), strict=True)))
     return selection.arranged(gathers.take(views.reshape(table, (prod(lengths), *rest)), rows))
 
 
@@ -52,14 +52,12 @@ def put(x: Node, key: Sequence[Any], values: Node) -> Node:
         _check_mask(mask.shape, x.shape, 0)
         rest = x.shape[len(mask.shape) :]
         return ops.where(views.reshape(mask, mask.shape + (1,) * len(rest)), _fitted(values, rest), x)
-    if x.rows:
-        _select(x, key)  # Refuses to cut an axis that varies, which the positions below do not know of.
     # Selecting from the flat positions says where each value goes. Whole rows move as one, which is faster.
-    selection = _select(ops.arange(x.shape), key)
+    selection = _select(ops.arange(x.shape, x.rows), key)
     view, arrays, _ = selection
     _, strides, offset = views.layout(view)
     axes = selection.others
-    places = _offsets(x, selection, {axis: strides[axis] for axis in arrays}, offset)
+    places = _offsets(selection, {axis: strides[axis] for axis in arrays}, offset)
     sizes = [view.shape[axis] for axis in axes]
     values = _fitted(values, (*sizes[: selection.place], *places.shape, *sizes[selection.place :]))
     if not values.size:
@@ -89,8 +87,7 @@ def along(x: Node, indices: Node, axis: int) -> Node:
         for place, (ours, theirs) in enumerate(zip(x.shape, indices.shape, strict=True))
     ):
         raise ShapeError(f"indices of shape {indices.shape} do not fit shape {x.shape} along axis {axis}")
-    varies = x.rows is not None and axis == 0
-    return along_unchecked(x, gathers.from_start(indices, x.shape[axis], varies), axis)
+    return along_unchecked(x, gathers.from_start(indices, x, axis), axis)
 
 
 def along_unchecked(x: Node, indices: Node, axis: int = -1) -> Node:
@@ -112,12 +109,12 @@ def _scaled(x: Node, factor: int) -> Node:
     return x if factor == 1 else ops.elementwise("multiply", x, ops.const(factor, I32))
 
 
-def _offsets(x: Node, selection: Selection, strides: dict[int, int], start: int = 0) -> Node:
+def _offsets(selection: Selection, strides: dict[int, int], start: int = 0) -> Node:
     """The flat position that each combination of the selection's indices stands for."""
     total = ops.const(start, I32, selection.picked)
     for axis, indices in selection.arrays.items():
-        counted = gathers.from_start(indices, selection.view.shape[axis], x.rows is not None and axis == 0)
-        total = ops.elementwise("add", total, _scaled(counted, strides[axis]))
+        steps = _scaled(gathers.from_start(indices, selection.view, axis), strides[axis])
+        total = ops.elementwise("add", total, steps)
     return total
 
 

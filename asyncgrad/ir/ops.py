@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike
 from asyncgrad.errors import InputTypeError, ShapeError
 from asyncgrad.ir import views
 from asyncgrad.ir.dtypes import BOOL, F32, FLOATS, I32, U8, U32, DType, narrow, promote
-from asyncgrad.ir.node import Node, Op, Shape
+from asyncgrad.ir.node import Node, Op, Shape, Variable
 
 COMPARISONS = frozenset(("equal", "not_equal", "less", "less_equal", "isnan"))
 FLOAT_ONLY = frozenset(("divide", "exp", "log", "sqrt", "rsqrt", "sin", "cos", "tanh", "gelu"))
@@ -50,8 +50,8 @@ def const_value(node: Node) -> np.generic:
     return value
 
 
-def arange(shape: Shape) -> Node:
-    return Node(Op.ARANGE, (), None, shape, I32)
+def arange(shape: Shape, rows: Variable | None = None) -> Node:
+    return Node(Op.ARANGE, (), None, shape, I32, rows)
 
 
 def identity(name: str, dtype: DType) -> float:
