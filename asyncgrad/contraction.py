@@ -40,7 +40,8 @@ def einsum(subscripts: str, *operands: Operand) -> Tensor:
         shared = _among(labels, term)
         batch, inner = _among(shared, needed), _without(shared, needed)
         rows, columns = (_without(_among(side, needed), shared) for side in (labels, term))
-        left, right = grouped(result, labels, batch, rows, inner), grouped(x, term, batch, inner, columns)
+        outer = [batch] if batch else []  # An axis of 1 would get in front of rows that vary.
+        left, right = grouped(result, labels, *outer, rows, inner), grouped(x, term, *outer, inner, columns)
         labels = batch + rows + columns
         result = (left @ right if inner else left * right).reshape([sizes[label] for label in labels])
     return grouped(result, labels, *output)

@@ -40,7 +40,8 @@ def ones(*shape: int | Sequence[int], dtype: DTypeLike = F32, device: DeviceLike
 
 def full_like(x: Operand, fill_value: Operand, *, dtype: DTypeLike | None = None) -> Tensor:
     x = Tensor(x)
-    return full(x.shape, fill_value, dtype=x.dtype if dtype is None else dtype, device=x.node.device)
+    result = full(x.shape, fill_value, dtype=x.dtype if dtype is None else dtype, device=x.node.device)
+    return Tensor.of(ops.varying(result.node, x.node.rows))
 
 
 def zeros_like(x: Operand, *, dtype: DTypeLike | None = None) -> Tensor:

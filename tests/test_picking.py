@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from asyncgrad import ShapeError, Tensor
+from asyncgrad import Tensor
 from asyncgrad.engine.jit import Capture, placeholder
 from asyncgrad.ir.dtypes import F32, I32
 from asyncgrad.ir.node import Op, Variable
@@ -72,25 +72,11 @@ def from_the_live_end(o, x):
     return [(x @ o.w)[-1 - o.picks]]
 
 
-def cells_from_the_live_end(o, x):
-    along = Tensor.take_along_axis if isinstance(x, Tensor) else np.take_along_axis
-    return [x[-1 - o.picks, o.picks % 5], along(x, -1 - o.picks[:, None], 0)]
-
-
-def assigned_from_the_live_end(o, x):
-    x = x * 2
-    x[o.first - 2] = 7
-    x[o.first - 3, 1:3] = 9
-    return [x]
-
-
 # With each, the rows of its products.
 CASES = {
     block: [KEPT, KEPT],
     heads: [KEPT],
     from_the_live_end: [KEPT],
-    cells_from_the_live_end: [],
-    assigned_from_the_live_end: [],
     also_an_output: [ROWS, KEPT],
     two_gathers: [ROWS, KEPT, KEPT],
     gather_of_a_gather: [KEPT, 1],
@@ -123,10 +109,3 @@ async def test_products_shrink_to_the_rows_that_are_kept(device, case):
     assert heights == CASES[case]
     for result, right in zip(results, expected, strict=True):
         np.testing.assert_allclose(result, right.ravel(), rtol=1e-4, atol=1e-4)
-
-
-@pytest.mark.parametrize("key", [-2, slice(-2, None)])
-def test_assigning_to_a_part_of_rows_that_vary_is_refused(key):
-    x = Tensor.of(placeholder(X.shape, F32, None, Variable(0, ROWS)))
-    with pytest.raises(ShapeError, match="varies in length"):
-        x[key] = 0

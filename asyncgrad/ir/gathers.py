@@ -4,7 +4,7 @@ from asyncgrad.errors import InputTypeError, OutOfRangeError
 from asyncgrad.ir import views
 from asyncgrad.ir.dtypes import I32
 from asyncgrad.ir.node import Node, Op
-from asyncgrad.ir.ops import cast, const, copy, elementwise, reduce, row_parts, where
+from asyncgrad.ir.ops import cast, const, copy, elementwise, reduce, row_parts, varying, where
 
 
 def gather(x: Node, indices: Node) -> Node:
@@ -38,6 +38,8 @@ def scatter(target: Node, indices: Node, values: Node) -> Node:
 
 def put(target: Node, indices: Node, values: Node) -> Node:
     """A scatter by int32 indices that are known to be in range, of values that fit."""
+    rows = views.shared_rows((values, indices))
+    values, indices = varying(values, rows), varying(indices, rows)
     return Node(Op.SCATTER, (values, indices, target), None, target.shape, target.dtype, target.rows)
 
 
@@ -48,7 +50,8 @@ def from_start(indices: Node, x: Node, axis: int) -> Node:
     """
     require_integers(indices)
     counted, length = cast(indices, I32), x.shape[axis]
-    if axis or not x.rows:
+    varies = x.rows and axis == 0
+    if not varies:
         counted = elementwise("remainder", counted, const(length, I32))
     return _checked(copy(counted), indices, length)  # A view would lose the check when viewed in turn.
 

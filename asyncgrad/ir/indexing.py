@@ -1,6 +1,7 @@
 """NumPy's indexing, as views, gathers and scatters. A key is a list in which tensors appear as nodes."""
 
 from collections.abc import Sequence
+from functools import reduce as fold
 from math import prod
 from typing import Any, NamedTuple
 
@@ -25,6 +26,11 @@ class Selection(NamedTuple):
     def others(self) -> list[int]:
         return [axis for axis in range(len(self.view.shape)) if axis not in self.arrays]
 
+    @property
+    def shape(self) -> Shape:
+        sizes = [self.view.shape[axis] for axis in self.others]
+        return (*sizes[: self.place], *self.picked, *sizes[self.place :])
+
     def arranged(self, rows: Node) -> Node:
         """Moves the axes of the indices from the front to their place."""
         count, order = len(self.picked), list(range(len(rows.shape)))
@@ -37,6 +43,9 @@ def get(x: Node, key: Sequence[Any]) -> Node:
     view, arrays, _ = selection
     if not arrays:
         return view
+    if view.rows and 0 not in arrays:  # The table below would not have the varying axis first.
+        table, rows = _as_rows(x, _select(ops.arange(x.shape, x.rows), key))
+        return views.reshape(gathers.take(table, rows), selection.shape)
     table = views.permute(view, [*arrays, *selection.others])
     if len(arrays) == 1:
         return selection.arranged(gathers.gather(table, *arrays.values()))
@@ -52,25 +61,35 @@ def put(x: Node, key: Sequence[Any], values: Node) -> Node:
         _check_mask(mask.shape, x.shape, 0)
         rest = x.shape[len(mask.shape) :]
         return ops.where(views.reshape(mask, mask.shape + (1,) * len(rest)), _fitted(values, rest), x)
-    # Selecting from the flat positions says where each value goes. Whole rows move as one, which is faster.
     selection = _select(ops.arange(x.shape, x.rows), key)
-    view, arrays, _ = selection
-    _, strides, offset = views.layout(view)
-    axes = selection.others
-    places = _offsets(selection, {axis: strides[axis] for axis in arrays}, offset)
-    sizes = [view.shape[axis] for axis in axes]
-    values = _fitted(values, (*sizes[: selection.place], *places.shape, *sizes[selection.place :]))
+    values = _fitted(values, selection.shape)
     if not values.size:
         return x
-    run = 1
-    while len(axes) > selection.place and _extends(run, view.shape[axes[-1]], strides[axes[-1]], x.shape):
+    table, rows = _as_rows(x, selection)
+    values = views.reshape(values, (*rows.shape, table.shape[1]))
+    return views.reshape(gathers.put(table, rows, values), x.shape)
+
+
+def _as_rows(x: Node, positions: Selection) -> tuple[Node, Node]:
+    """x as a table, and the rows of it that make up a selection from x's flat positions.
+
+    Whole rows move as one, which is faster, so they are as long as they can be.
+    """
+    view, arrays, place = positions
+    _, strides, offset = views.layout(view)
+    axes, run = positions.others, 1
+    while len(axes) > place and _extends(run, view.shape[axes[-1]], strides[axes[-1]], x.shape):
+        if view.rows and axes[-1] == 0:
+            break
         run *= view.shape[axes.pop()]
-    for axis in axes:
-        steps = _scaled(ops.arange((view.shape[axis],)), strides[axis])
-        places = ops.elementwise("add", views.reshape(places, (*places.shape, 1)), steps)
-    rows = selection.arranged(ops.elementwise("floor_divide", places, ops.const(run, I32)))
-    values = views.reshape(values, (*rows.shape, run))
-    return views.reshape(gathers.put(views.reshape(x, (-1, run)), rows, values), x.shape)
+    terms = [_scaled(ops.arange((view.shape[at],), None if at else view.rows), strides[at]) for at in axes]
+    terms.insert(place, _offsets(positions, {axis: strides[axis] for axis in arrays}, offset))
+    places = ops.elementwise("floor_divide", fold(_outer_sum, terms), ops.const(run, I32))
+    return views.reshape(x, (-1, run)), places
+
+
+def _outer_sum(a: Node, b: Node) -> Node:
+    return ops.elementwise("add", views.reshape(a, a.shape + (1,) * len(b.shape)), b)
 
 
 def _extends(run: int, size: int, stride: int, shape: Shape) -> bool:
@@ -95,7 +114,7 @@ def along_unchecked(x: Node, indices: Node, axis: int = -1) -> Node:
     axis %= len(x.shape)
     inner = prod(x.shape[axis + 1 :])
     # Where each run along the axis starts: the position of its block, plus its position in the block.
-    blocks = ops.arange(x.shape[:axis] + (1,) * (len(x.shape) - axis))
+    blocks = ops.arange(x.shape[:axis] + (1,) * (len(x.shape) - axis), x.rows if axis else None)
     starts = ops.elementwise("add", _scaled(blocks, x.shape[axis] * inner), ops.arange(x.shape[axis + 1 :]))
     return gathers.take(views.reshape(x, (x.size,)), ops.elementwise("add", starts, _scaled(indices, inner)))
 

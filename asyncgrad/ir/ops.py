@@ -82,6 +82,11 @@ def copy(x: Node) -> Node:
     return Node(Op.MAP, (x,), "cast", x.shape, x.dtype, x.rows)
 
 
+def varying(x: Node, rows: Variable | None) -> Node:
+    """`x`, with as many live rows as `rows` gives."""
+    return x if x.rows or not rows else Node(Op.MAP, (x,), "cast", x.shape, x.dtype, rows)
+
+
 def placed(x: Node, device: object) -> Node:
     """`x` on a device: moved there if it is on another."""
     if x.device is device:

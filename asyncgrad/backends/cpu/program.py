@@ -83,7 +83,8 @@ class CPUProgram(Program):
         for output, at in zip(outputs, self.kernel.results, strict=True):
             if self.kernel.steps[at].op is Op.SCATTER:
                 new, indices = results[at]
-                output[indices.clip(-len(output), len(output) - 1)] = new
+                inside = (-len(output) <= indices) & (indices < len(output))
+                output[indices[inside]] = new[inside]
             else:
                 output[rows or ...] = results[at]
 
@@ -98,14 +99,16 @@ def _typed(memory: Array, node: Node, shape: Shape) -> Array:
 
 def evaluate(node: Node, shape: Shape, srcs: Sequence[Array]) -> Array:
     """The value of a node that computes, given those of its sources."""
-    if node.rows and node.op in (Op.MAP, Op.CONCAT):  # A broadcast operand has every possible row.
-        srcs = [src[: shape[0]] for src in srcs]
+    if node.rows and node.op in ROW_FOR_ROW:  # A broadcast operand has every possible row.
+        whole = whole_sources(node)
+        srcs = [src if number in whole else src[: shape[0]] for number, src in enumerate(srcs)]
     result = np.asarray(_compute(node, shape, srcs))
     if node.dtype in FLOATS and node.dtype != F32 and node.op in ROUNDED:
         result = result.astype(node.dtype)
     return result.astype(stored_dtype(node.dtype), copy=False)
 
 
+ROW_FOR_ROW = (Op.MAP, Op.CONCAT, Op.MATMUL, Op.ATTENTION)
 ROUNDED = (Op.MAP, Op.REDUCE, Op.MATMUL, Op.ATTENTION)
 
 

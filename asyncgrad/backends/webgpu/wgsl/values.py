@@ -49,6 +49,7 @@ class KernelShader(Shader):
         root = self.kernel.outputs[output]
         value = self.value(written(root), index)
         if root.op is Op.SCATTER:
+            bounds += (self._among_live_rows(root, index),) if root.rows else ()
             index = self._picked(root, root.srcs[1], index)
         with self.within(*bounds):  # Only the write is conditional, so the loads of many stores can overlap.
             memory.store(self, output, root.dtype, index, value)
@@ -124,6 +125,14 @@ class KernelShader(Shader):
         live = self.live(Extent(length, table.rows))
         from_start = f"u32(max({row} + select(0, i32({live}), {row} < 0), 0))"
         return self.index(f"min({from_start}, {live} - 1u)", length) * inner + index % inner
+
+    def _among_live_rows(self, scatter: Node, index: Index) -> tuple[Index, Extent]:
+        """No check refuses an index past the live rows, and clamping it would overwrite the last of them."""
+        length = scatter.shape[0]
+        row = self.value(scatter.srcs[1], self.named(index // (scatter.size // length)))
+        live = self.live(Extent(length, scatter.rows))
+        # Moved up so that one unsigned test covers negative indices too.
+        return self.index(f"u32({row} + i32({live}))", 2 * length), Extent(2 * length, scatter.rows)
 
     def _choose(self, otherwise: str, cases: Sequence[tuple[str, Callable[[], str]]]) -> str:
         result = self.var(otherwise)
