@@ -62,7 +62,9 @@ def wgsl_kernel(
     x, y, z = (*counts, 1, 1)[:3]
     kernel = CustomKernel(source, (x, y, z), entry_point)
     target = None if device is None else Device.get(device)
-    return Tensor.of(Node(Op.CUSTOM, tuple(nodes), kernel, result, as_dtype(dtype), None, target))
+    variables = {node.rows for node in nodes if node.rows and node.shape[:1] == result[:1]}
+    rows = variables.pop() if len(variables) == 1 else None
+    return Tensor.of(Node(Op.CUSTOM, tuple(nodes), kernel, result, as_dtype(dtype), rows, target))
 
 
 async def from_wgpu(

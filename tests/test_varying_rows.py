@@ -2,11 +2,13 @@
 
 import numpy as np
 import pytest
+from conftest import open_device
 
 import asyncgrad
 from asyncgrad import ShapeError, Tensor
 from asyncgrad.engine.jit import Capture, placeholder
 from asyncgrad.functional import packed_attention
+from asyncgrad.ir import ops
 from asyncgrad.ir.dtypes import F32, I32
 from asyncgrad.ir.node import Variable
 
@@ -26,10 +28,18 @@ def along(x, indices, axis):
     return (Tensor.take_along_axis if isinstance(x, Tensor) else np.take_along_axis)(x, indices, axis)
 
 
-def attended(x, picks):
-    """Each query sees one key, so it gets that key's value."""
-    keys, ranges = x[:, None], asyncgrad.stack([picks, picks + 1], 1)
-    return packed_attention(asyncgrad.ones(KEPT, 1, 8), keys, keys, ranges)
+def attended(keys, values, starts, count=1, bias=None):
+    """A query that sees one key gets its value, and one that sees equal keys gets the mean."""
+    queries, ranges = asyncgrad.ones(len(starts), 1, 8), asyncgrad.stack([starts, starts + count], 1)
+    return packed_attention(queries, keys[:, None], values[:, None], ranges, bias=bias)
+
+
+def doubled(x):
+    source = """
+    @group(0) @binding(0) var<storage, read_write> result: array<f32>;
+    @group(0) @binding(1) var<storage, read> x: array<f32>;
+    @compute @workgroup_size(1) fn main(@builtin(workgroup_id) id: vec3u) { result[id.x] = 2 * x[id.x]; }"""
+    return asyncgrad.wgsl_kernel(source, x, shape=x.shape, workgroups=x.size)
 
 
 def traced(expression, device=None):
@@ -78,6 +88,8 @@ async def assert_replays_as_numpy(device, expression, reference=None):
         "assigned(x, key[lib.arange(len(x)), 0], 7)",
         "assigned(w, picks % 8, 7)",
         "assigned(lib.zeros_like(x), -1 - picks, 1)",
+        "assigned(lib.zeros(len(x)), key[:], x[:, 0])",
+        "assigned(lib.zeros(x.shape), key[:, :4], x[:, 4:])[-1 - picks]",
         "w @ x[:, :, None]",
         "x.reshape(-1, 2, 1, 4) @ w.reshape(2, 4, 8)",
         "lib.einsum('ij,kj->ik', x, w)",
@@ -93,8 +105,26 @@ async def test_assigning_past_the_live_rows_changes_none(device, index):
     await assert_replays_as_numpy(device, assignment, f"{assignment} if len(x) > 20 else x")
 
 
-async def test_one_query_can_serve_every_live_range(device):
-    await assert_replays_as_numpy(device, "attended(x, picks)", "x[picks]")
+@pytest.mark.parametrize(
+    ("expression", "reference"),
+    [
+        ("attended(x, x, picks)", "x[picks]"),
+        ("attended(lib.ones(x.shape), x, Tensor([0]), ROWS)", "x.mean(0, keepdims=True)"),
+        ("attended(w, w, Tensor([3] * ROWS), bias=x[:, None])[-1 - picks]", "w[picks * 0 + 3]"),
+    ],
+)
+async def test_attention_whose_operands_do_not_all_vary(device, expression, reference):
+    await assert_replays_as_numpy(device, expression, reference)
+
+
+async def test_the_rows_of_a_shaders_result_vary_with_its_input():
+    async with await open_device("webgpu") as device:
+        await assert_replays_as_numpy(device, "doubled(x)[-1 - picks]", "2 * x[-1 - picks]")
+
+
+def test_varying_rows_cannot_change_device(device):
+    with pytest.raises(ShapeError, match="cannot leave"):
+        ops.placed(placeholder(X.shape, F32, device, Variable(0, ROWS)), object())
 
 
 @pytest.mark.parametrize(
@@ -103,7 +133,12 @@ async def test_one_query_can_serve_every_live_range(device):
         "assigned(x, -2, 0)",
         "assigned(x, key[-2:], 0)",
         "assigned(x.reshape(-1, 2, 2, 2), key[:, [0], :, [1]], 0)",
+        "assigned(lib.zeros((2, len(x))), 0, x[:, 0])",
+        "assigned(lib.zeros((len(x) + 1, 8)), key[1:], x)",
         "lib.ones_like(x).sum(0)",
+        "x[:, :0].sum(1).sum(0)",
+        "(x[:, :0] @ w[:0]).sum(0)",
+        "lib.pad(x[:, :0], [(0, 0), (1, 1)]).sum(0)",
         "along(x, np.array([[3, -1]]), 1).mean(0)",
     ],
 )

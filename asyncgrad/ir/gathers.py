@@ -37,7 +37,11 @@ def scatter(target: Node, indices: Node, values: Node) -> Node:
 
 
 def put(target: Node, indices: Node, values: Node) -> Node:
-    """A scatter by int32 indices that are known to be in range, of values that fit."""
+    """A scatter by int32 indices, of values that fit.
+
+    An index out of range is clamped, but skipped if the target's rows vary.
+    """
+    views.require_rows_first(values, bool(indices.shape))
     rows = views.shared_rows((values, indices))
     values, indices = varying(values, rows), varying(indices, rows)
     return Node(Op.SCATTER, (values, indices, target), None, target.shape, target.dtype, target.rows)

@@ -65,6 +65,10 @@ def put(x: Node, key: Sequence[Any], values: Node) -> Node:
     values = _fitted(values, selection.shape)
     if not values.size:
         return x
+    if values.rows and not x.rows and (selection.place or not selection.picked):
+        # Their rows fill a slice of x, so those of x vary from here on.
+        views.require_rows_first(values, x.shape[0] == values.shape[0] and 0 not in selection.arrays)
+        return put(ops.varying(x, values.rows), key, values)
     table, rows = _as_rows(x, selection)
     values = views.reshape(values, (*rows.shape, table.shape[1]))
     return views.reshape(gathers.put(table, rows, values), x.shape)
@@ -79,7 +83,7 @@ def _as_rows(x: Node, positions: Selection) -> tuple[Node, Node]:
     _, strides, offset = views.layout(view)
     axes, run = positions.others, 1
     while len(axes) > place and _extends(run, view.shape[axes[-1]], strides[axes[-1]], x.shape):
-        if view.rows and axes[-1] == 0:
+        if view.rows and axes[-1] == 0:  # One long row would include the dead ones.
             break
         run *= view.shape[axes.pop()]
     terms = [_scaled(ops.arange((view.shape[at],), None if at else view.rows), strides[at]) for at in axes]

@@ -37,7 +37,7 @@ class Op(StrEnum):
     MATMUL = auto()  # (a[batch, m, k], b[batch, n, k]), with or without the batch axis.
     ATTENTION = auto()  # (q, k, v, ranges, optional bias); the scale. See `ops.attention`.
     SAMPLE = auto()  # (logits, settings). See `ops.sample`.
-    SCATTER = auto()  # (values, indices, target). The target with those rows replaced.
+    SCATTER = auto()  # (values, indices, target). The target with those rows replaced. See `gathers.put`.
     CUSTOM = auto()  # (x, ...); a CustomKernel.
     COPY = auto()  # (); a node on another device, or one that `jit` hides behind a stand-in.
 

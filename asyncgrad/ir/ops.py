@@ -83,7 +83,7 @@ def copy(x: Node) -> Node:
 
 
 def varying(x: Node, rows: Variable | None) -> Node:
-    """`x`, with as many live rows as `rows` gives."""
+    """`x`, with as many live rows as `rows` gives, unless its own vary already."""
     return x if x.rows or not rows else Node(Op.MAP, (x,), "cast", x.shape, x.dtype, rows)
 
 
@@ -100,6 +100,8 @@ def placed(x: Node, device: object) -> Node:
         return views.concat([placed(part, device) for part in parts], 0)
     if x.device is None:
         return Node(Op.VIEW, (x,), (views.contiguous_strides(x.shape), 0), x.shape, x.dtype, x.rows, device)
+    if x.rows:
+        raise ShapeError(f"the first axis of shape {x.shape} varies in length, so it cannot leave {x.device}")
     return Node(Op.COPY, (), x, x.shape, x.dtype, None, device)
 
 
@@ -183,9 +185,7 @@ def reduce(name: str, x: Node) -> Node:
     elif x.dtype in (BOOL, U8):
         x = cast(x, I32 if x.dtype == BOOL else U32)
     if not length:
-        return Node(
-            Op.CONST, (), const(identity(name, x.dtype), x.dtype).arg, (*outer, 1), x.dtype, None, x.device
-        )
+        return varying(placed(const(identity(name, x.dtype), x.dtype, (*outer, 1)), x.device), x.rows)
     dtype = x.dtype
     if length > LONGEST_SUM:
         stages = _staged(cast(x, F32) if dtype in FLOATS else x, identity(name, dtype))
@@ -224,7 +224,8 @@ def matmul(a: Node, b: Node) -> Node:
     batch = broadcast_shape(a.shape[:-2], b.shape[:-2])
     shape = (*batch, m, n)
     if not a.size or not b.size:
-        return Node(Op.CONST, (), bytes(dtype.itemsize), shape, dtype, None, a.device or b.device)
+        zeros = placed(const(0, dtype, shape), a.device or b.device)
+        return varying(zeros, views.expand(a, (*batch, m, k)).rows)
     if len(b.shape) == 2 and (parts := row_parts(b)):
         return views.concat([matmul(a, part) for part in parts], len(shape) - 1)
     if dtype not in FLOATS:  # Exact, which a product in f32 would not be.
@@ -278,7 +279,8 @@ def attention(q: Node, k: Node, v: Node, ranges: Node, bias: Node | None, scale:
     srcs.append(cast(ranges, I32))
     if bias is not None:
         srcs.append(views.expand(_operand(bias, F32), (queries, heads, bias.shape[-1])))
-    shape, rows = (queries, heads, srcs[2].shape[2]), views.shared_rows((q, ranges))
+    srcs[1:3] = [varying(x, views.shared_rows((k, v))) for x in srcs[1:3]]
+    shape, rows = (queries, heads, srcs[2].shape[2]), views.shared_rows((q, *srcs[3:]))
     result = Node(Op.ATTENTION, tuple(srcs), scale, shape, dtype, rows)
     return views.select(result, [range(queries), range(heads), range(size)])
 

@@ -150,7 +150,7 @@ def pad(x: Node, widths: Sequence[tuple[int, int]], fill: Node) -> Node:
         return x
     require_rows_first(x, shape[0] == x.shape[0])
     if not x.size:
-        return Node(Op.CONST, (), fill.arg, shape, x.dtype, device=x.device)
+        return Node(Op.CONST, (), fill.arg, shape, x.dtype, x.rows, x.device)
     return Node(Op.PAD, (x, fill), tuple([before for before, _ in widths]), shape, x.dtype, x.rows)
 
 

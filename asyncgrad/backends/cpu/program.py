@@ -83,8 +83,10 @@ class CPUProgram(Program):
         for output, at in zip(outputs, self.kernel.results, strict=True):
             if self.kernel.steps[at].op is Op.SCATTER:
                 new, indices = results[at]
-                inside = (-len(output) <= indices) & (indices < len(output))
-                output[indices[inside]] = new[inside]
+                inside = indices.clip(-len(output), len(output) - 1)
+                if self.kernel.steps[at].rows and not (kept := inside == indices).all():
+                    inside, new = inside[kept], new[kept]
+                output[inside] = new
             else:
                 output[rows or ...] = results[at]
 
