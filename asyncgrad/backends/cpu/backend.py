@@ -10,7 +10,8 @@ from threading import Thread
 import numpy as np
 
 from asyncgrad.backends.cpu.blocks import team
-from asyncgrad.backends.cpu.program import CPUProgram, stored_dtype
+from asyncgrad.backends.cpu.program import CPUProgram
+from asyncgrad.backends.cpu.steps import stored_dtype
 from asyncgrad.errors import AsyncgradError, DeviceError, DeviceLostError, OutOfMemoryError
 from asyncgrad.ir.dtypes import U8, Array, DType
 from asyncgrad.ir.kernel import Kernel

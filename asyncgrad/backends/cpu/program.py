@@ -1,36 +1,19 @@
 """Run a kernel's steps with NumPy. Every float is held as an f32, in memory too."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from asyncgrad.backends.cpu import routines
 from asyncgrad.backends.cpu.blocks import rowwise_tail, team, whole_sources
-from asyncgrad.ir import ops, views
-from asyncgrad.ir.dtypes import F32, FLOATS, I32, Array, DType
+from asyncgrad.backends.cpu.steps import evaluator, stored_dtype
+from asyncgrad.ir.dtypes import Array
 from asyncgrad.ir.kernel import Kernel
 from asyncgrad.ir.node import Node, Op, Shape, live
 from asyncgrad.runtime.compiler import Program
 
-
-def sort_key(x: Array) -> Array:
-    size = np.abs(x).view(I32)
-    return np.where(np.isnan(x), np.iinfo(I32).max, np.where(x < 0, -size, size))
-
-
-FUNCTIONS: dict[str, Callable[..., Array]] = {
-    "where": np.where,
-    "rsqrt": lambda x: 1 / np.sqrt(x),
-    "gelu": routines.gelu,
-    "power": routines.power,
-    "sort_key": sort_key,
-}
-
-
-def stored_dtype(dtype: DType) -> DType:
-    return F32 if dtype in FLOATS else dtype
+MOVED = (Op.PARAM, Op.SCATTER)  # These read or write memory, and compute nothing.
 
 
 class CPUProgram(Program):
@@ -39,6 +22,7 @@ class CPUProgram(Program):
     def __init__(self, kernel: Kernel) -> None:
         self.kernel, self._tail = kernel, dict.fromkeys(sorted(rowwise_tail(kernel)))
         self._head = [at for at in range(len(kernel.steps)) if at not in self._tail]
+        self._evaluators = [None if node.op in MOVED else evaluator(node) for node in kernel.nodes]
         # A step's value is dropped after its last reader, which keeps the working set in the cache.
         last_reader = {src: at for at in (*self._head, *self._tail) for src in kernel.steps[at].srcs}
         self._finished = [
@@ -69,7 +53,8 @@ class CPUProgram(Program):
             for number, src in enumerate(places):
                 if src not in self._tail and number not in whole:
                     srcs[number] = srcs[number][rows]
-        results[at] = srcs if node.op is Op.SCATTER else evaluate(node, shape, srcs)
+        evaluate = self._evaluators[at]
+        results[at] = evaluate(shape, srcs) if evaluate else srcs
         for src in self._finished[at]:
             del results[src]
 
@@ -97,58 +82,3 @@ def live_shape(node: Node, values: Sequence[int]) -> Shape:
 
 def _typed(memory: Array, node: Node, shape: Shape) -> Array:
     return np.ndarray(shape, stored_dtype(node.dtype), memory)
-
-
-def evaluate(node: Node, shape: Shape, srcs: Sequence[Array]) -> Array:
-    """The value of a node that computes, given those of its sources."""
-    if node.rows and node.op in ROW_FOR_ROW:  # A broadcast operand has every possible row.
-        whole = whole_sources(node)
-        srcs = [src if number in whole else src[: shape[0]] for number, src in enumerate(srcs)]
-    result = np.asarray(_compute(node, shape, srcs))
-    if node.dtype in FLOATS and node.dtype != F32 and node.op in ROUNDED:
-        result = result.astype(node.dtype)
-    return result.astype(stored_dtype(node.dtype), copy=False)
-
-
-ROW_FOR_ROW = (Op.MAP, Op.CONCAT, Op.MATMUL, Op.ATTENTION)
-ROUNDED = (Op.MAP, Op.REDUCE, Op.MATMUL, Op.ATTENTION)
-
-
-def _compute(node: Node, shape: Shape, srcs: Sequence[Array]) -> Any:
-    match node.op:
-        case Op.MAP if node.arg == "cast":
-            return routines.cast(srcs[0], stored_dtype(node.dtype))
-        case Op.MAP:
-            return (FUNCTIONS.get(node.arg) or getattr(np, node.arg))(*srcs)
-        case Op.VIEW if views.is_reshape(node):
-            return srcs[0].reshape(shape)
-        case Op.VIEW:
-            base, (strides, offset) = np.ascontiguousarray(srcs[0]), node.arg
-            steps = [stride * base.itemsize for stride in strides]
-            return np.ndarray(shape, base.dtype, base, offset * base.itemsize, steps)
-        case Op.CONST:
-            value = np.asarray(ops.const_value(node), stored_dtype(node.dtype))
-            return np.ndarray(shape, value.dtype, value, 0, (0,) * len(shape))
-        case Op.ARANGE:
-            return np.arange(np.prod(shape), dtype=node.dtype).reshape(shape)
-        case Op.MATMUL:
-            return routines.matmul(*srcs)
-        case Op.REDUCE:
-            return getattr(np, node.arg).reduce(srcs[0], -1, srcs[0].dtype, keepdims=True)
-        case Op.PAD:
-            padded = np.full(shape, srcs[1])
-            padded[tuple(map(slice, node.arg, np.add(node.arg, srcs[0].shape)))] = srcs[0]
-            return padded
-        case Op.CONCAT:
-            return np.concatenate(srcs, node.arg)
-        case Op.SWAP:
-            return np.concatenate([srcs[0][..., shape[-1] // 2 :], srcs[0][..., : shape[-1] // 2]], -1)
-        case Op.GATHER:
-            return srcs[0][srcs[1].clip(-len(srcs[0]), len(srcs[0]) - 1)]
-    others: dict[Op, Callable[..., Array]] = {
-        Op.DEQUANTIZE: partial(routines.dequantize, node.arg),
-        Op.SEGMENT: partial(routines.segment_reduce, node.arg),
-        Op.ATTENTION: partial(routines.attention, node.arg),
-        Op.SAMPLE: routines.sample,
-    }
-    return others[node.op](*srcs)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from asyncgrad.backends.cpu.program import evaluate, stored_dtype
+from asyncgrad.backends.cpu.steps import evaluator, stored_dtype
 from asyncgrad.ir.dtypes import Array
 from asyncgrad.ir.node import Node, Op, toposort
 
@@ -29,5 +29,5 @@ def evaluate_if_tiny(root: Node) -> Array | None:
             if node.op is Op.HOST:
                 values[node] = node.arg.astype(stored_dtype(node.dtype), copy=False)
             else:
-                values[node] = evaluate(node, node.shape, [values[src] for src in node.srcs])
+                values[node] = evaluator(node)(node.shape, [values[src] for src in node.srcs])
         return np.array(values[root], root.dtype, order="C")
