@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from itertools import product
+from itertools import batched, product
 
 from asyncgrad.backends.webgpu.wgsl import memory
 from asyncgrad.backends.webgpu.wgsl.index import LANE, Index
@@ -44,9 +44,10 @@ class Slab:
                 slot = (self.quad + place * self.quads) * self.pitch + row
                 self.shader.line(f"{self.shared}[{slot}] = {value}[{place}];")
 
-    def read(self, depth: int, row: Index) -> str:
-        lanes = [f"{self.shared}[{row + (depth * self.pitch + lane)}]" for lane in range(4)]
-        return self.shader.snapshot(f"vec4({', '.join(lanes)})")
+    def read(self, depth: int, rows: list[Index]) -> list[str]:
+        """Four values from each of `rows` on."""
+        slots = [row + (depth * self.pitch + lane) for row in rows for lane in range(4)]
+        return [self.shader.snapshot(f"{self.shared}[{slot}]") for slot in slots]
 
 
 def tiled(shader: KernelShader, products: Products, tile: Tile) -> None:
@@ -106,7 +107,7 @@ def _multiply(block: Block, tile: Tile, rows: list[Index], columns: list[Index])
     shader, left = block.shader, padded(block.products.left, tile.depth)
     lefts = Slab(block, tile, "left", tile.rows)
     rights = Slab(block, tile, "right", tile.columns, _narrow_weights(block.products, tile))
-    totals = [[shader.var("vec4f()") for _ in columns] for _ in range(tile.thread_rows)]
+    totals = [[shader.var("0.0") for _ in range(tile.thread_columns)] for _ in range(tile.thread_rows)]
     steps = Extent(left.shape[-1] // tile.depth // tile.parts)
 
     def fetch(step: Index) -> None:
@@ -122,13 +123,13 @@ def _multiply(block: Block, tile: Tile, rows: list[Index], columns: list[Index])
         shader.barrier()
         fetch(shader.clamped(step + 1, steps))  # The next slabs arrive while these are multiplied.
         for depth in range(tile.depth):
-            values = product([lefts.read(depth, row) for row in rows], "xyzw")
-            others = [rights.read(depth, column) for column in columns]
-            for (value, lane), sums in zip(values, totals, strict=True):
-                for total, other in zip(sums, others, strict=True):
-                    shader.line(f"{total} = fma(vec4({value}.{lane}), {other}, {total});")
+            down = list(zip(lefts.read(depth, rows), totals, strict=True))
+            for column, right in enumerate(rights.read(depth, columns)):
+                for value, sums in down:
+                    shader.line(f"{sums[column]} = fma({value}, {right}, {sums[column]});")
+                down.reverse()  # So each product shares an operand with the last, which a GPU keeps at hand.
         shader.barrier()
-    return [list(map(shader.snapshot, sums)) for sums in totals]
+    return [[shader.snapshot(f"vec4({', '.join(run)})") for run in batched(sums, 4)] for sums in totals]
 
 
 def _narrow_weights(products: Products, tile: Tile) -> DType | None:
