@@ -13,7 +13,7 @@ from asyncgrad.ir.kernel import Kernel
 from asyncgrad.ir.node import Node, Op, Shape, live
 from asyncgrad.runtime.compiler import Program
 
-MOVED = (Op.PARAM, Op.SCATTER)  # These read or write memory, and compute nothing.
+MEMORY_OPS = (Op.PARAM, Op.SCATTER)  # These compute nothing.
 
 
 class CPUProgram(Program):
@@ -22,7 +22,7 @@ class CPUProgram(Program):
     def __init__(self, kernel: Kernel) -> None:
         self.kernel, self._tail = kernel, dict.fromkeys(sorted(rowwise_tail(kernel)))
         self._head = [at for at in range(len(kernel.steps)) if at not in self._tail]
-        self._evaluators = [None if node.op in MOVED else evaluator(node) for node in kernel.nodes]
+        self._evaluators = [None if node.op in MEMORY_OPS else evaluator(node) for node in kernel.nodes]
         # A step's value is dropped after its last reader, which keeps the working set in the cache.
         last_reader = {src: at for at in (*self._head, *self._tail) for src in kernel.steps[at].srcs}
         self._finished = [
@@ -68,10 +68,10 @@ class CPUProgram(Program):
         for output, at in zip(outputs, self.kernel.results, strict=True):
             if self.kernel.steps[at].op is Op.SCATTER:
                 new, indices = results[at]
-                inside = indices.clip(-len(output), len(output) - 1)
-                if self.kernel.steps[at].rows and not (kept := inside == indices).all():
-                    inside, new = inside[kept], new[kept]
-                output[inside] = new
+                clamped = indices.clip(-len(output), len(output) - 1)
+                if self.kernel.steps[at].rows and not (kept := clamped == indices).all():
+                    clamped, new = clamped[kept], new[kept]
+                output[clamped] = new
             else:
                 output[rows or ...] = results[at]
 

@@ -38,7 +38,7 @@ def stored_dtype(dtype: DType) -> DType:
 
 def evaluator(node: Node) -> Evaluator:
     compute, stored = _computation(node), stored_dtype(node.dtype)
-    rounded = node.dtype if node.op in ROUNDED else stored
+    precision = node.dtype if node.op in ROUNDED else stored  # A 16-bit result is rounded, then widened.
     # A broadcast operand has every possible row.
     fixed = [place for place, src in enumerate(node.srcs) if node.rows and not src.rows]
     too_long = [place for place in fixed if node.op in ROW_FOR_ROW and place not in whole_sources(node)]
@@ -46,7 +46,7 @@ def evaluator(node: Node) -> Evaluator:
     def evaluate(shape: Shape, srcs: Sequence[Array]) -> Array:
         if too_long:
             srcs = [src[: shape[0]] if place in too_long else src for place, src in enumerate(srcs)]
-        return np.asarray(np.asarray(compute(shape, srcs), rounded), stored)
+        return np.asarray(np.asarray(compute(shape, srcs), precision), stored)
 
     return evaluate
 
@@ -59,10 +59,8 @@ def _computation(node: Node) -> Evaluator:
             size, (strides, offset) = stored_dtype(node.dtype).itemsize, node.arg
             return partial(_view, [stride * size for stride in strides], offset * size)
         case Op.CONST:
-            value, strides = (
-                np.asarray(ops.const_value(node), stored_dtype(node.dtype)),
-                (0,) * len(node.shape),
-            )
+            value = np.asarray(ops.const_value(node), stored_dtype(node.dtype))
+            strides = (0,) * len(node.shape)
             return lambda shape, _: np.ndarray(shape, value.dtype, value, 0, strides)
         case Op.ARANGE:
             return lambda shape, _: np.arange(np.prod(shape), dtype=node.dtype).reshape(shape)

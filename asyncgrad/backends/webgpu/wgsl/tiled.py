@@ -123,11 +123,11 @@ def _multiply(block: Block, tile: Tile, rows: list[Index], columns: list[Index])
         shader.barrier()
         fetch(shader.clamped(step + 1, steps))  # The next slabs arrive while these are multiplied.
         for depth in range(tile.depth):
-            down = list(zip(lefts.read(depth, rows), totals, strict=True))
+            pairs = list(zip(lefts.read(depth, rows), totals, strict=True))
             for column, right in enumerate(rights.read(depth, columns)):
-                for value, sums in down:
+                for value, sums in pairs:
                     shader.line(f"{sums[column]} = fma({value}, {right}, {sums[column]});")
-                down.reverse()  # So each product shares an operand with the last, which a GPU keeps at hand.
+                pairs.reverse()  # So each product shares an operand with the last, which a GPU keeps at hand.
         shader.barrier()
     return [[shader.snapshot(f"vec4({', '.join(run)})") for run in batched(sums, 4)] for sums in totals]
 
