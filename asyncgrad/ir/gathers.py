@@ -4,7 +4,7 @@ from asyncgrad.errors import InputTypeError, OutOfRangeError
 from asyncgrad.ir import views
 from asyncgrad.ir.dtypes import I32
 from asyncgrad.ir.node import Node, Op
-from asyncgrad.ir.ops import cast, const, copy, elementwise, reduce, row_parts, varying, where
+from asyncgrad.ir.ops import cast, const, copy, elementwise, reduce, row_parts, varying_together, where
 
 
 def gather(x: Node, indices: Node) -> Node:
@@ -42,8 +42,7 @@ def put(target: Node, indices: Node, values: Node) -> Node:
     An index out of range is clamped, but skipped if the target's rows vary.
     """
     views.require_rows_first(values, bool(indices.shape))
-    rows = views.shared_rows((values, indices))
-    values, indices = varying(values, rows), varying(indices, rows)
+    values, indices = varying_together(values, indices)
     return Node(Op.SCATTER, (values, indices, target), None, target.shape, target.dtype, target.rows)
 
 

@@ -87,6 +87,12 @@ def varying(x: Node, rows: Variable | None) -> Node:
     return x if x.rows or not rows else Node(Op.MAP, (x,), "cast", x.shape, x.dtype, rows)
 
 
+def varying_together(*nodes: Node) -> list[Node]:
+    """If the rows of one of them vary, those of all do."""
+    rows = views.shared_rows(nodes)
+    return [varying(node, rows) for node in nodes]
+
+
 def placed(x: Node, device: object) -> Node:
     """`x` on a device: moved there if it is on another."""
     if x.device is device:
@@ -279,7 +285,7 @@ def attention(q: Node, k: Node, v: Node, ranges: Node, bias: Node | None, scale:
     srcs.append(cast(ranges, I32))
     if bias is not None:
         srcs.append(views.expand(_operand(bias, F32), (queries, heads, bias.shape[-1])))
-    srcs[1:3] = [varying(x, views.shared_rows((k, v))) for x in srcs[1:3]]
+    srcs[1:3] = varying_together(*srcs[1:3])
     shape, rows = (queries, heads, srcs[2].shape[2]), views.shared_rows((q, *srcs[3:]))
     result = Node(Op.ATTENTION, tuple(srcs), scale, shape, dtype, rows)
     return views.select(result, [range(queries), range(heads), range(size)])
